@@ -1,0 +1,19 @@
+base_deps = [root_dep, cjson_dep]
+base_lib = static_library('base', files(
+  'buf.c',
+  'clock.c',
+  'error.c',
+  'fd.c',
+  'file.c',
+  'json.c',
+  'log.c',
+  'map.c',
+  'msg.c',
+  'random.c',
+  'str.c',
+  'strv.c',
+  'units.c',
+), dependencies: base_deps)
+base_dep = declare_dependency(link_with: base_lib, dependencies: base_deps)
+
+test_deps += base_dep
