@@ -7,4 +7,5 @@ enum {
     MANAGER_FD_TCP = 4,      /* listening: the API and ingress */
     MANAGER_FD_UNIX = 5,     /* listening: the commands */
     MANAGER_FD_GATEWAY = 6,  /* the gateway's reports */
+    MANAGER_FD_FETCHER = 7,  /* the fetcher's program */
 };

@@ -1,0 +1,160 @@
+/* Instances: the MCP servers that this host keeps, and the state of each.
+ *
+ *   validating -> [pulling] -> [installing] -> starting -> running <-> sleeping
+ *                      ^                          |           |
+ *                      `-- restarting or failed <-+-----------'
+ *
+ * Other modules read the public fields and change none but `proxy`. A pointer is good until
+ * control returns to the loop; instance_ref() keeps it for longer, and its state tells whether it
+ * has been deleted meanwhile. order.h creates, changes and deletes instances. */
+#pragma once
+
+#include "manager/instance/spec.h"
+
+#define INSTANCE_ID_MAX 128
+#define INSTANCE_NAME_MAX 255
+#define INSTANCE_KEY_DIGITS 24
+
+struct api_request;
+struct manager;
+struct sandbox_limits;
+
+enum instance_state {
+    INSTANCE_VALIDATING,
+    INSTANCE_PULLING,
+    INSTANCE_INSTALLING,
+    INSTANCE_STARTING,
+    INSTANCE_RUNNING,
+    INSTANCE_SLEEPING,
+    INSTANCE_RESTARTING, /* it ended, and starts again shortly */
+    INSTANCE_FAILED,     /* it cannot start, or keeps ending; tried again at long intervals */
+    INSTANCE_STOPPING,   /* it is being deleted, or the daemon is stopping */
+    INSTANCE_DELETED,
+};
+
+struct instance_health {
+    bool healthy;   /* a sleeping instance is */
+    bool reachable; /* the last check got an answer */
+    uint64_t response_us;
+    uint64_t checked_at_ms; /* wall clock; 0 before the first */
+};
+
+/* Someone who waits for a start. Embed it, set `ready`, and find the owner with CONTAINER_OF. */
+struct instance_waiter {
+    /* err is NULL if the instance is running. Otherwise its text is fit for the tenant. */
+    void (*ready)(struct instance_waiter *waiter, const struct error *err);
+
+    struct instance *instance; /* NULL unless it is waiting */
+    TAILQ_ENTRY(instance_waiter) link;
+};
+
+struct instance {
+    struct manager *manager;
+    struct workspace *workspace;
+    char *id;
+    char *name;
+    char *service_name;
+    char *slug;                        /* of the name; may be "" */
+    char key[INSTANCE_KEY_DIGITS + 1]; /* random; names its files */
+    struct spec spec;
+    bool from_agentarea; /* reconciliation may delete it */
+    uint64_t created_at_ms, updated_at_ms;
+
+    enum instance_state state;
+    char *error; /* why it last failed or ended, with the end of its stderr; NULL while running */
+    uint64_t restarts;
+    struct instance_health health;
+    enum spec_transport transport; /* the spec's, or what was detected; known once it runs */
+    size_t calls;                  /* between instance_call_begin() and instance_call_end() */
+
+    struct sandbox *sandbox; /* NULL while it has none */
+    struct bridge *bridge;   /* NULL unless it is served over stdio */
+    struct proxy *proxy;     /* belongs to manager/mcp/proxy */
+    struct image *image;     /* NULL on the host base, and until it is pulled */
+    struct package *package;
+
+    /* The rest is private to this folder. */
+    size_t references;
+    TAILQ_ENTRY(instance) link;
+    struct instance *next_of_slug;
+    TAILQ_HEAD(, instance_waiter) waiters;
+    struct lifecycle *lifecycle;
+    struct instance_log *log;
+    uint64_t revision; /* counts changes of what its sandbox is made from */
+    char *image_pin, *package_pin;
+    bool has_run;    /* it was running at some time */
+    bool holds_slot; /* it counts against MAX_CONTAINERS */
+    bool stored;     /* it has a row, or one is on its way */
+    uint64_t last_used_ms;
+};
+
+/* Loads the stored instances, takes over their sandboxes or starts new ones, and adds the routes.
+ * Needs every module that an instance uses. */
+MUST_USE int instance_start(struct manager *manager, struct error *err);
+
+/* Leaves the sandboxes that still run to the next manager. */
+void instance_stop(struct manager *manager);
+
+/* Stops every server gracefully, for the end of the daemon. It is done when no sandbox is left. */
+void instance_shut_down_all(struct manager *manager);
+size_t instance_count_sandboxes(const struct manager *manager);
+
+/* Those that count against MAX_CONTAINERS. */
+size_t instance_count_running(const struct manager *manager);
+
+struct instance *instance_find(struct manager *manager, const char *id);
+
+/* Both iterate: pass NULL for the first. All instances, oldest first; or those with this slug. */
+struct instance *instance_next(struct manager *manager, const struct instance *previous);
+struct instance *instance_next_of_slug(struct manager *manager, const char *slug,
+                                       const struct instance *previous);
+
+/* Finds what a caller means by an id, or by a name that only one of those it may see has.
+ * NULL if there is none; instance_for_request() then also answers 404, or 409 for several. */
+struct instance *instance_resolve(const struct api_request *req, const char *id_or_name);
+struct instance *instance_for_request(struct api_request *req, const char *id_or_name);
+
+/* Both accept NULL. */
+struct instance *instance_ref(struct instance *instance);
+void instance_unref(struct instance *instance);
+
+/* Returns 0 if the instance is running, and a negative errno if it has failed, is being deleted or
+ * cannot be woken. Otherwise returns 1, wakes it if it sleeps, and later calls waiter->ready once,
+ * from the loop. The wait is bounded by the time limits of the pull, the install and the start. */
+MUST_USE int instance_wait(struct instance *instance, struct instance_waiter *waiter,
+                           struct error *err);
+
+/* Harmless if it is not waiting. */
+void instance_wait_cancel(struct instance_waiter *waiter);
+
+/* Around work that the bridge does not know of: a proxied call, or an exec. Meanwhile the instance
+ * does not sleep, a missed health check is forgiven, and the pointer stays good. */
+void instance_call_begin(struct instance *instance);
+void instance_call_end(struct instance *instance);
+
+/* Brings the next health check forward to now, if the instance is running. */
+void instance_check_health(struct instance *instance);
+
+/* Adds a line, which needs no newline, to the instance's own log. Secrets are masked. */
+void instance_log(struct instance *instance, const char *text, size_t len);
+void instance_logf(struct instance *instance, const char *fmt, ...) PRINTF(2, 3);
+
+/* Records that AgentArea's table has this instance. */
+void instance_claim_for_agentarea(struct instance *instance);
+
+/* The spec's limits, with the host's defaults filled in. */
+void instance_limits(const struct instance *instance, struct sandbox_limits *ret_limits);
+
+/* Our word for the state, as "sleeping", and AgentArea's: validating, starting, running (also
+ * while it sleeps), stopping, stopped or error. */
+const char *instance_state_name(const struct instance *instance);
+const char *instance_status_name(const struct instance *instance);
+
+/* New strings, or NULL for want of memory. */
+char *instance_url(const struct instance *instance); /* absolute, and ends in /mcp/<id> */
+char *instance_container_name(const struct instance *instance);
+char *instance_slug_of(const char *name);
+
+/* AgentArea's Status object with our additions, and its labels alone. NULL for want of memory. */
+cJSON *instance_to_json(const struct instance *instance, bool with_usage);
+cJSON *instance_labels_to_json(const struct instance *instance);

@@ -1,0 +1,103 @@
+/* What a tenant asks to run: a `json_spec`, parsed. Every way in ends here.
+ *
+ * Parsing is pure. It checks each field by itself and reports every fault; whether this host and
+ * this workspace allow it is for validation.h. Values of variables and arguments may be secrets,
+ * and no message quotes them. */
+#pragma once
+
+#include "base/json.h"
+#include "base/strv.h"
+
+enum spec_type {
+    SPEC_DOCKER,
+    SPEC_COMMAND,
+    SPEC_URL, /* these two are AgentArea's own business, and have no sandbox */
+    SPEC_BUNDLE,
+};
+
+enum spec_transport {
+    SPEC_TRANSPORT_DETECT, /* its port if that opens, else its stdin if that answers */
+    SPEC_TRANSPORT_STDIO,
+    SPEC_TRANSPORT_HTTP,
+};
+
+enum spec_sessions {
+    SPEC_SESSIONS_AUTO,
+    SPEC_SESSIONS_SHARED,
+    SPEC_SESSIONS_ISOLATED,
+    SPEC_SESSIONS_ATTACHED, /* `run --stdio`: no bridge; one client takes the process's pipes */
+};
+
+struct spec_mount {
+    char *source; /* a normalised host path, or the name of a volume */
+    char *target;
+    bool writable;
+};
+
+struct spec_mounts {
+    struct spec_mount *items;
+    size_t len;
+};
+
+struct spec_tools {
+    bool has_allow; /* an empty list allows nothing */
+    struct strv allow, deny;
+    bool pin;
+};
+
+struct spec {
+    char *text; /* the JSON that it came from, with sorted keys */
+
+    enum spec_type type;
+    enum spec_transport transport;
+    enum spec_sessions sessions;
+    uint16_t port;     /* 0 for none */
+    char *health_path; /* NULL for "/" */
+
+    char *image;
+    bool has_entrypoint, has_args; /* otherwise the image's hold */
+    struct strv entrypoint;        /* of a `command` spec, the command */
+    struct strv args;
+    char *user;
+    char *working_dir;
+    struct strv environment; /* NAME=VALUE, secrets not yet resolved */
+    struct strv env_vars;    /* names of secrets */
+    struct strv labels;      /* NAME=VALUE */
+
+    uint64_t memory_bytes, cpu_millis; /* 0 for the host's default */
+    uint64_t pids, disk_bytes;
+    struct spec_mounts mounts, volumes;
+    bool read_only;
+    char *egress; /* a policy in its canonical text; NULL for all that the workspace may reach */
+
+    struct spec_tools tools;
+    bool has_idle_timeout;
+    uint64_t idle_timeout_ms;
+};
+
+/* Sentences for the tenant. Start from { 0 }. */
+struct faults {
+    struct strv errors, warnings;
+    bool invalid; /* there was an error, even if it could not be listed */
+};
+
+void faults_error(struct faults *faults, const char *fmt, ...) PRINTF(2, 3);
+void faults_warn(struct faults *faults, const char *fmt, ...) PRINTF(2, 3);
+void faults_done(struct faults *faults);
+
+/* Fills a zeroed spec with the fields that are right, and reports the others. */
+void spec_parse(const cJSON *json, struct spec *spec, struct faults *faults);
+void spec_done(struct spec *spec);
+
+static inline bool spec_needs_sandbox(const struct spec *spec)
+{
+    return spec->type == SPEC_DOCKER || spec->type == SPEC_COMMAND;
+}
+
+const char *spec_type_name(enum spec_type type);
+
+/* The spec as given, secrets and all. NULL for want of memory. */
+cJSON *spec_to_json(const struct spec *spec);
+
+/* The fields that a reply may hold: variables keep their names but not their values. */
+cJSON *spec_to_public_json(const struct spec *spec);

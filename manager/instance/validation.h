@@ -1,0 +1,44 @@
+/* The validator: whether a spec can run here, in this workspace, under this name. It finds every
+ * fault at once. The first step is immediate, so that the caller can take the slot and the name
+ * before anything else runs; the second asks the secret stores and the registry. */
+#pragma once
+
+#include "manager/instance/spec.h"
+
+struct instance;
+struct manager;
+
+struct validation_request {
+    const char *id;
+    const char *name;
+    const char *workspace_id; /* NULL for an instance that is isolated alone */
+    const cJSON *spec;
+    const struct instance *replaces; /* gives up its name and its slot; may be NULL */
+};
+
+struct validation {
+    struct spec spec;
+    struct faults faults;
+    bool image_exists, can_pull;
+    uint64_t image_bytes; /* 0 if unknown */
+
+    /* Private. */
+    struct secrets_lookup *secrets;
+    struct image_wait *image;
+    void (*done)(void *userdata);
+    void *userdata;
+};
+
+/* Fills a zeroed validation with all that can be known at once. */
+void validation_begin(struct manager *manager, const struct validation_request *request,
+                      struct validation *validation);
+
+/* Returns true if there is nothing more to ask. Otherwise `done` runs later, from the loop. */
+bool validation_finish(struct manager *manager, const struct validation_request *request,
+                       struct validation *validation, void (*done)(void *userdata), void *userdata);
+
+/* Cancels what is pending. */
+void validation_done(struct validation *validation);
+
+/* AgentArea's Validation object. NULL for want of memory. */
+cJSON *validation_to_json(const struct validation *validation);
