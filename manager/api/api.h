@@ -1,0 +1,106 @@
+/* The front door: routes, who may use them, and replies in the API's shape.
+ *
+ * A request reaches its handler only after the Host, Origin, token, role and rate checks, and its
+ * body is not read before they pass. What is left to the handler is the object: it answers 404
+ * for a workspace or instance that api_may_see_*() denies.
+ *
+ *     static const struct api_route routes[] = {
+ *         { HTTP_METHOD_GET, "/instances/{id}", API_MANAGE, handle_get, "Describe an instance" },
+ *     };
+ *     return api_add_routes(manager, routes, ARRAY_LEN(routes), err);
+ *
+ * A struct api_request lives exactly as long as its HTTP request (manager/http/http.h), so it can
+ * be kept across an asynchronous step. Every api_reply_*() finishes it. */
+#pragma once
+
+#include "manager/http/http.h"
+
+struct cJSON;
+struct error;
+struct manager;
+struct token;
+
+/* Each level includes those before it. */
+enum api_access {
+    API_PUBLIC, /* no token */
+    API_CALL,   /* any token */
+    API_MANAGE, /* a workspace's token with the role "manage" */
+    API_ADMIN,  /* the admin token, the Unix socket, or anyone under BULKHEAD_AUTH=none */
+};
+
+struct api_caller {
+    enum api_access access;
+    const char *workspace;     /* the token's workspace; NULL for an admin */
+    const char *id;            /* unique and stable, to bind a session to: the token's, or "admin" */
+    const char *name;          /* for logs: the token's name, "admin", "local" or "anonymous" */
+    const struct token *token; /* NULL unless it is a workspace's token */
+};
+
+enum { API_PARAMS_MAX = 3 };
+
+struct api_request {
+    struct manager *manager;
+    struct http_request *http;
+    const struct api_route *route;
+    struct api_caller caller;
+    const char *params[API_PARAMS_MAX]; /* the route's {names} in order, decoded, free of NUL */
+    const char *rest; /* what a final {name...} matched, still encoded: "" or "/a/b" */
+};
+
+typedef void api_handler(struct api_request *req);
+
+/* In a path, {name} matches one segment, and a final {name...} any number of them. A literal
+ * segment wins over a {name}, whatever the order of the routes. A trailing slash is ignored, and
+ * a GET route also answers HEAD. */
+struct api_route {
+    enum http_method method;
+    const char *path;
+    enum api_access access;
+    api_handler *handler;
+    const char *summary; /* one line for /openapi.json */
+};
+
+/* Start before, and stop after, every module that has routes. Stopping frees the requests that
+ * are still unfinished, without a callback. */
+int api_start(struct manager *manager, struct error *err);
+void api_stop(struct manager *manager);
+
+/* Begins to accept connections on the inherited listeners, once all routes are there. */
+int api_listen(struct manager *manager, struct error *err);
+
+/* Stops accepting, and closes each connection as soon as it is idle. api_busy() counts the
+ * requests that are still unanswered, leaving out the streams that a GET opened. */
+void api_drain(struct manager *manager);
+size_t api_busy(const struct manager *manager);
+
+/* The table must outlive the API. Fails with -EEXIST for a method and path that are taken. */
+int api_add_routes(struct manager *manager, const struct api_route *routes, size_t count,
+                   struct error *err);
+
+/* The routes one by one, and NULL past the last. */
+const struct api_route *api_route_at(const struct manager *manager, size_t index);
+
+/* Whether the caller may know that the object exists. A token that names instances sees those,
+ * but not their workspace as a whole (its secrets, its tokens, creating instances in it). */
+bool api_may_see_workspace(const struct api_request *req, const char *workspace);
+bool api_may_see_instance(const struct api_request *req, const char *workspace,
+                          const char *instance_id);
+
+/* Cuts off the open requests of a token that was revoked. */
+void api_disconnect_token(struct manager *manager, const char *token_id);
+
+/* Parses the body as a JSON object, which the caller frees. On any fault it answers 400
+ * invalid_request, which finishes the request, and returns NULL. */
+struct cJSON *api_parse_body(struct api_request *req);
+
+/* Sends json and frees it. NULL stands for a failed allocation, and gives a 500. */
+void api_reply_json(struct api_request *req, int status, struct cJSON *json);
+
+/* Sends {"error": code, "code": status, "message": ...}. */
+__attribute__((format(printf, 4, 5))) void
+api_reply_error(struct api_request *req, int status, const char *code, const char *format, ...);
+
+/* The same with err's text, and a status that follows from its errno: EINVAL 400, EPERM and
+ * EACCES 403, ENOENT 404, EEXIST and EBUSY 409, E2BIG 413, EDQUOT 429, EAGAIN 503, ETIMEDOUT 504,
+ * ENOSPC 507, otherwise 500. */
+void api_reply_failure(struct api_request *req, const char *code, const struct error *err);

@@ -1,0 +1,125 @@
+/* An HTTP/1.1 request as a handler sees it, and the ways to answer it.
+ *
+ * A handler gets the request with its whole body, and must finish it exactly once, at once or
+ * later, with http_respond(), http_stream_end(), http_upgrade() or http_abort(). Until then the
+ * request and all that it points to stay valid, even if the client has left; afterwards they
+ * must not be touched.
+ *
+ * Nothing here fails in a way that a handler could act on: output for a client that has left is
+ * dropped, and running out of memory closes the connection. Output is copied, and sent once the
+ * current turn of the loop is over, so many small writes cost one system call. No callback is
+ * ever made from inside one of these functions. Everything in a request is the client's text. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+struct bufferevent;
+struct evbuffer;
+
+enum http_method {
+    HTTP_METHOD_OTHER,
+    HTTP_METHOD_GET,
+    HTTP_METHOD_HEAD,
+    HTTP_METHOD_POST,
+    HTTP_METHOD_PUT,
+    HTTP_METHOD_PATCH,
+    HTTP_METHOD_DELETE,
+    HTTP_METHOD_OPTIONS,
+    HTTP_METHOD_ANY, /* in a route: every method */
+};
+
+/* Both strings end in NUL, and hold no NUL, CR or LF. */
+struct http_field {
+    const char *name;
+    const char *value;
+    size_t name_len;
+    size_t value_len;
+};
+
+struct http_headers {
+    const struct http_field *fields;
+    size_t count;
+};
+
+struct http_request {
+    enum http_method method;
+    const char *method_name;
+    const char *path;  /* starts with a slash; no dot segments or doubled slashes; still encoded */
+    const char *query; /* what followed the "?", or "" */
+    struct http_headers headers;
+    char *body; /* never NULL, followed by a NUL; the handler may change it in place */
+    size_t body_len;
+    bool local; /* it came through the Unix socket */
+    bool secure; /* it came over TLS */
+    void *context; /* belongs to the owner of the server */
+};
+
+const char *http_method_name(enum http_method method);
+
+/* The value of the first header of that name, in any letter case, or NULL. */
+const char *http_headers_find(const struct http_headers *headers, const char *name);
+const char *http_header(const struct http_request *req, const char *name);
+
+/* Whether a Content-Type value (NULL is fine) names that media type, whatever its parameters. */
+bool http_media_type_is(const char *value, const char *type);
+
+/* Whether the Accept header admits the type, by name or by wildcard. No header admits all. */
+bool http_accepts(const struct http_request *req, const char *type);
+
+/* Decodes a query parameter into buf. Returns its length, -ENOENT if it is absent, -ENOBUFS if it
+ * does not fit, or -EINVAL for a broken escape or an encoded NUL. */
+int http_query(const struct http_request *req, const char *name, char *buf, size_t size);
+
+/* True for "?name", "?name=1" and "?name=true". */
+bool http_query_flag(const struct http_request *req, const char *name);
+
+/* Adds a header to the coming response. Control characters in the value become spaces. */
+void http_add_header(struct http_request *req, const char *name, const char *value);
+
+/* Sends a complete response and finishes the request. content_type may be NULL. */
+void http_respond(struct http_request *req, int status, const char *content_type, const void *body,
+                  size_t len);
+
+/* The same, but moves the body out of a buffer instead of copying it. */
+void http_respond_buffer(struct http_request *req, int status, const char *content_type,
+                         struct evbuffer *body);
+
+/* Finishes the request by closing its connection, so that a cut stream does not look complete. */
+void http_abort(struct http_request *req);
+
+/* Asks to hear about a request that outlives its handler. Either callback may be NULL.
+ * on_close: the client left, stalled for too long, or lost its token. Called at most once, and
+ *           the request must still be finished.
+ * on_drain: a congested stream has sent all that was queued. */
+typedef void http_callback(void *arg);
+void http_watch(struct http_request *req, http_callback *on_close, http_callback *on_drain,
+                void *arg);
+bool http_is_closed(const struct http_request *req);
+
+/* A response of unknown length. It has no time limit while the client keeps reading. */
+void http_stream_begin(struct http_request *req, int status, const char *content_type);
+void http_stream_write(struct http_request *req, const void *data, size_t len);
+void http_stream_write_buffer(struct http_request *req, struct evbuffer *data); /* empties data */
+void http_stream_end(struct http_request *req);
+bool http_stream_begun(const struct http_request *req);
+
+/* Writes are never refused, so the writer bounds the queue: once the stream is congested, it
+ * either pauses its source until on_drain, or gives up on the client with http_abort(). */
+enum { HTTP_CONGESTED_BYTES = 256 * 1024 };
+size_t http_stream_queued(const struct http_request *req);
+bool http_stream_congested(const struct http_request *req);
+
+/* A 200 stream of server-sent events, which gets a comment whenever it has been quiet for the
+ * keep-alive interval. End it with http_stream_end(). type and id may be NULL. Each line of data
+ * becomes a "data:" line. */
+void http_sse_begin(struct http_request *req);
+void http_sse_send(struct http_request *req, const char *type, const char *id, const char *data,
+                   size_t len);
+
+/* Answers 101 and finishes the request. The caller owns the result, which carries the raw
+ * connection (TLS included) and is not yet enabled for reading. Its input may already hold bytes
+ * that followed the request. Returns NULL if the client has left, or, after answering 426, if it
+ * did not send "Connection: Upgrade" and "Upgrade: <protocol>". */
+struct bufferevent *http_upgrade(struct http_request *req, const char *protocol);
