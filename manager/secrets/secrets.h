@@ -1,0 +1,68 @@
+/* Secrets: our own encrypted store, AgentArea's table, and the references to them in a spec.
+ *
+ * A value is in the clear only between a look-up and the launch that needs it. A look-up never
+ * leaves the instance's workspace, and no message here ever holds a value. */
+#pragma once
+
+#include <stdbool.h>
+
+#include "base/error.h"
+
+#define SECRETS_KEY_FILE "secret.key"
+
+struct manager;
+struct secrets_lookup;
+struct workspace;
+
+/* Loads the keys and the secrets, and adds the routes. Needs the store and the workspaces.
+ * Fails with -EKEYREJECTED if the state was written under a key that is not given. */
+int secrets_start(struct manager *manager, struct error *err);
+void secrets_stop(struct manager *manager);
+
+/* Encrypts and authenticates a string for storage. The result is ASCII; the caller frees it. */
+int secrets_seal(struct manager *manager, const char *text, char **ret_sealed, struct error *err);
+
+/* The reverse; -EBADMSG if it was altered. Free the result with secrets_text_free. */
+int secrets_unseal(struct manager *manager, const char *sealed, char **ret_text, struct error *err);
+
+/* Wipes a string, then frees it. Accepts NULL. */
+void secrets_text_free(char *text);
+
+/* The parts of a spec that can refer to secrets. Lists end in NULL, and may be NULL themselves. */
+struct secrets_request {
+    const char *workspace_id; /* NULL for a solitary workspace, which has no secrets */
+    const char *instance_id;
+    char *const *environment; /* NAME=VALUE; a value is secret_ref:...:NAME or has ${secret:NAME} */
+    char *const *env_vars;    /* names, each of a secret and of the variable that gets it */
+    char *const *args;        /* may have ${secret:NAME} */
+};
+
+/* No list is NULL. With anything in `faults`, the other lists are empty. */
+struct secrets_resolved {
+    char **environment; /* NAME=VALUE, env_vars included */
+    char **args;
+    char **values; /* each secret that was used, for masking in logs */
+    char **faults; /* a message for each secret that is missing or unusable, with the fix */
+    bool transient; /* a fault is an unreachable database: the same request may work later */
+};
+
+/* Wipes and frees. Accepts NULL. */
+void secrets_resolved_free(struct secrets_resolved *resolved);
+
+/* Whether the request refers to any secret. If not, there is no need to resolve it. */
+bool secrets_needed(const struct secrets_request *request);
+
+/* Takes over `resolved`, which is NULL only if memory ran out. */
+typedef void secrets_resolved_fn(struct secrets_resolved *resolved, void *userdata);
+
+/* Starts a look-up, for a launch or for validation; the request is copied. After success `done`
+ * runs once, from the loop and within seconds, unless the look-up is cancelled first. */
+int secrets_resolve(struct manager *manager, const struct secrets_request *request,
+                    secrets_resolved_fn *done, void *userdata, struct secrets_lookup **ret_lookup,
+                    struct error *err);
+
+/* Not after `done` has been called. Accepts NULL. */
+void secrets_lookup_cancel(struct secrets_lookup *lookup);
+
+/* Drops, from memory, the secrets of a workspace whose rows have been deleted. */
+void secrets_forget_workspace(struct manager *manager, const struct workspace *workspace);

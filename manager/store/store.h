@@ -1,0 +1,89 @@
+/* Durable state, in one SQLite database in the state directory.
+ *
+ * Modules read their tables once, at start-up, and answer from memory afterwards. Changes are
+ * batches of statements that a thread commits, so a slow disk never stalls the event loop.
+ * Batches commit in the order they were given, each whole or not at all; those that queue up
+ * together share one sync. The tables are listed in schema.c. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include "base/error.h"
+
+#define STORE_FILE "state.db"
+
+struct event_base;
+struct store;
+struct store_batch;
+struct store_row;
+
+struct store_config {
+    const char *directory;
+    /* The state dies with the process, so nothing is synced and no disk space is reserved. */
+    bool temporary;
+};
+
+/* Opens or creates the database and brings its schema up to date.
+ * Fails with -EPROTO if a newer release wrote it. */
+int store_open(struct event_base *base, const struct store_config *config, struct store **ret_store,
+               struct error *err);
+
+/* Commits what is queued, without calling anybody back, and frees the store. Accepts NULL. */
+void store_close(struct store *store);
+
+/* Reading blocks, so it is for start-up. A row is valid only during the callback, which must not
+ * commit. A negative result from the callback ends the query and is returned. */
+typedef int store_row_fn(const struct store_row *row, void *userdata, struct error *err);
+int store_read(struct store *store, const char *sql, store_row_fn *on_row, void *userdata,
+               struct error *err);
+
+const char *store_row_text(const struct store_row *row, int column); /* "" for an SQL NULL */
+int64_t store_row_int(const struct store_row *row, int column);
+
+struct store_value {
+    enum { STORE_VALUE_END, STORE_VALUE_INT, STORE_VALUE_TEXT } kind;
+    int64_t number;
+    const char *text;
+};
+
+#define STORE_INT(n) ((struct store_value){ .kind = STORE_VALUE_INT, .number = (int64_t)(n) })
+#define STORE_TEXT(s) ((struct store_value){ .kind = STORE_VALUE_TEXT, .text = (s) })
+
+/* Building a batch needs no checks: a failed allocation, a NULL batch included, is remembered and
+ * reported by the commit.
+ *
+ *     struct store_batch *batch = store_batch_new();
+ *     store_batch_add(batch, "DELETE FROM graves WHERE key = ?", STORE_TEXT(key));
+ *     int r = store_commit(store, batch, on_committed, instance, err);
+ *
+ * The statement must be a string literal: it is prepared once and found again by its address.
+ * Values are copied. A NULL text is stored as NULL. */
+struct store_batch *store_batch_new(void);
+void store_batch_free(struct store_batch *batch);
+void store_batch_add_values(struct store_batch *batch, const char *sql,
+                            const struct store_value *values);
+#define store_batch_add(batch, sql, ...)                                                           \
+    store_batch_add_values(batch, "" sql, (const struct store_value[]){ __VA_ARGS__, { 0 } })
+
+/* `result` is 0 once the batch is on disk. Otherwise nothing of it was stored, and `err` says why:
+ * -ENOSPC for a full disk, -EEXIST for a broken constraint. */
+typedef void store_done_fn(int result, const struct error *err, void *userdata);
+
+/* Queues the batch and takes it over, also on failure (-ENOMEM, or -EBUSY for a full queue).
+ * After success `done` runs exactly once, from the loop and never from inside this call. It cannot
+ * be cancelled, so `userdata` must live until then. With no `done`, a failure is logged. */
+int store_commit(struct store *store, struct store_batch *batch, store_done_fn *done,
+                 void *userdata, struct error *err);
+
+/* Commits the batch and blocks for the result. For start-up. */
+int store_commit_wait(struct store *store, struct store_batch *batch, struct error *err);
+
+/* Blocks until the queue is empty and every callback has run. Call it before stopping the modules
+ * that those callbacks belong to. */
+void store_flush(struct store *store);
+
+/* Writes a consistent copy of the database, with every earlier batch in it, to a new file. */
+int store_snapshot(struct store *store, const char *path, store_done_fn *done, void *userdata,
+                   struct error *err);

@@ -1,0 +1,65 @@
+/* Bearer tokens, and what each may see. Only their SHA-256 hashes are kept, apart from the admin
+ * token's file in the state directory. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include "base/error.h"
+
+#define TOKEN_ADMIN_FILE "admin.token"
+#define TOKEN_ID_LENGTH 12
+#define TOKEN_HASH_BYTES 32
+
+struct manager;
+struct workspace;
+
+/* Each role may do all that the ones before it may. */
+enum token_role {
+    TOKEN_ROLE_CALL,   /* /mcp/ only */
+    TOKEN_ROLE_MANAGE, /* also the API, within its scope */
+    TOKEN_ROLE_ADMIN,
+};
+
+struct token {
+    char id[TOKEN_ID_LENGTH + 1]; /* public, and the same after a restart; "admin" for the admin */
+    char *name;                   /* for listings and the audit log; never NULL */
+    enum token_role role;
+    char *workspace;  /* its workspace's id; NULL for the admin */
+    char **instances; /* NULL-terminated ids; NULL for the whole workspace */
+    int64_t created_at_ms;
+    bool revoked; /* a stream that outlives its request checks this */
+
+    /* Private to this module. */
+    uint8_t hash[TOKEN_HASH_BYTES];
+    size_t references;
+};
+
+/* Loads the tokens, writes the admin token's file if it is needed and missing, and adds the routes.
+ * Needs the store and the workspaces. */
+int token_start(struct manager *manager, struct error *err);
+void token_stop(struct manager *manager);
+
+/* Returns the token that `secret` proves, or NULL. The time taken tells nothing about any secret.
+ * The pointer is borrowed until control returns to the loop; token_ref keeps it for longer. */
+struct token *token_authenticate(struct manager *manager, const char *secret, size_t length);
+
+/* Stands for callers that are admin without a token: the Unix socket, and BULKHEAD_AUTH=none. */
+struct token *token_admin(struct manager *manager);
+
+/* Both accept NULL. */
+struct token *token_ref(struct token *token);
+void token_unref(struct token *token);
+
+/* Whether the token's scope has this instance in it. A revoked token's scope is empty. */
+bool token_sees_instance(const struct token *token, const char *workspace_id,
+                         const char *instance_id);
+
+/* Whether its scope is all of this workspace, as creating an instance or a secret requires. */
+bool token_sees_workspace(const struct token *token, const char *workspace_id);
+
+const char *token_role_name(enum token_role role);
+
+/* Revokes, in memory, the tokens of a workspace whose rows have been deleted. */
+void token_forget_workspace(struct manager *manager, const struct workspace *workspace);

@@ -1,0 +1,86 @@
+/* Workspaces: the tenants, with what the operator has granted to each.
+ *
+ * A workspace appears with its first instance, secret, token or grant, and stays until it is
+ * removed, since it may own volumes. Its slot picks its host uid and names its files; a slot is
+ * given out again only after those files are gone. The id is a tenant's text: never use it as a
+ * path. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include "base/error.h"
+#include "manager/metrics/metrics.h"
+
+#define WORKSPACE_ID_MAX 128
+
+struct manager;
+struct store_batch;
+
+/* A zero or NULL field means that nothing was set. */
+struct workspace_grants {
+    uint64_t memory_bytes; /* totals over all of its instances */
+    uint64_t cpu_millis;
+    uint64_t pids;
+    uint64_t instances;
+    char *egress; /* as typed: "none", "public,db.corp:5432" */
+    uint16_t *host_ports;
+    size_t host_port_count;
+    char **mounts; /* absolute host directories, NULL-terminated */
+};
+
+struct workspace {
+    char *id;
+    uint32_t slot;
+    struct workspace_grants grants;
+    int64_t created_at_ms;
+    /* Made for one instance whose owner is unknown. It has no secrets, tokens or grants, and it
+     * goes when that instance does. */
+    bool solitary;
+    bool removing; /* it takes no new instance, and is freed when the last holder lets go */
+    uint64_t counters[METRICS_WORKSPACE_COUNTERS];
+
+    /* Private to this module. */
+    struct manager *manager;
+    size_t holders;
+    struct workspace_removal *removal;
+};
+
+/* Loads the workspaces and adds their routes. Needs the store; goes before the instances. */
+int workspace_start(struct manager *manager, struct error *err);
+void workspace_stop(struct manager *manager);
+
+/* Finishes the removals that a crash interrupted. Call it once the instances are loaded. */
+void workspace_resume(struct manager *manager);
+
+/* Returns -EINVAL, with the rule in `err`, for an id that a caller may not give to a workspace. */
+int workspace_check_id(const char *id, struct error *err);
+
+/* Both return a borrowed pointer, or NULL. */
+struct workspace *workspace_find(struct manager *manager, const char *id);
+struct workspace *workspace_find_slot(struct manager *manager, uint32_t slot);
+
+/* Iterates in slot order: pass NULL for the first. */
+struct workspace *workspace_next(struct manager *manager, const struct workspace *previous);
+
+/* Finds or creates a workspace, and holds it. Fails with -EINVAL for a bad id, -EBUSY while one of
+ * that id is being removed, and -ENOSPC when no uid is left. */
+int workspace_acquire(struct manager *manager, const char *id, struct workspace **ret_workspace,
+                      struct error *err);
+
+/* The same for an instance that came without a workspace: it gets a new, solitary one. */
+int workspace_acquire_solitary(struct manager *manager, struct workspace **ret_workspace,
+                               struct error *err);
+
+/* An instance holds its workspace until its own files are gone. When loading one, use
+ * workspace_hold(workspace_find(...)), which works for any kind. Both accept NULL. */
+struct workspace *workspace_hold(struct workspace *workspace);
+void workspace_release(struct workspace *workspace);
+
+/* A new workspace exists only in memory. Add it to every batch that stores a row which refers to
+ * it, ahead of that row; this changes nothing if it is stored already. */
+void workspace_save(const struct workspace *workspace, struct store_batch *batch);
+
+/* The egress policy that bounds its instances, as text: its own grant, else the host's default. */
+const char *workspace_egress(const struct workspace *workspace);
