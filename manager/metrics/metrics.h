@@ -2,8 +2,6 @@
  * or blocks. Counts start again from zero with each manager, as Prometheus expects. */
 #pragma once
 
-#include <stdint.h>
-
 #include "base/error.h"
 
 struct manager;
@@ -54,7 +52,7 @@ enum metrics_gauge {
     METRICS_GAUGES,
 };
 
-int metrics_start(struct manager *manager, struct error *err);
+MUST_USE int metrics_start(struct manager *manager, struct error *err);
 void metrics_stop(struct manager *manager);
 
 /* `workspace` is ignored, and may be NULL, for the host's counters. */

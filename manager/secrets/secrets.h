@@ -4,9 +4,8 @@
  * leaves the instance's workspace, and no message here ever holds a value. */
 #pragma once
 
-#include <stdbool.h>
-
 #include "base/error.h"
+#include "base/strv.h"
 
 #define SECRETS_KEY_FILE "secret.key"
 
@@ -16,34 +15,37 @@ struct workspace;
 
 /* Loads the keys and the secrets, and adds the routes. Needs the store and the workspaces.
  * Fails with -EKEYREJECTED if the state was written under a key that is not given. */
-int secrets_start(struct manager *manager, struct error *err);
+MUST_USE int secrets_start(struct manager *manager, struct error *err);
 void secrets_stop(struct manager *manager);
 
 /* Encrypts and authenticates a string for storage. The result is ASCII; the caller frees it. */
-int secrets_seal(struct manager *manager, const char *text, char **ret_sealed, struct error *err);
+MUST_USE int secrets_seal(struct manager *manager, const char *text, char **ret_sealed, struct error *err);
 
-/* The reverse; -EBADMSG if it was altered. Free the result with secrets_text_free. */
-int secrets_unseal(struct manager *manager, const char *sealed, char **ret_text, struct error *err);
+/* The reverse; -EBADMSG if it was altered. Free the result with str_wipe. */
+MUST_USE int secrets_unseal(struct manager *manager, const char *sealed, char **ret_text, struct error *err);
 
-/* Wipes a string, then frees it. Accepts NULL. */
-void secrets_text_free(char *text);
+/* One secret of our own store, by its exact name; -ENOENT if there is none. Free the value with
+ * str_wipe. */
+MUST_USE int secrets_get(struct manager *manager, const char *workspace_id, const char *name,
+                         char **ret_value, struct error *err);
 
-/* The parts of a spec that can refer to secrets. Lists end in NULL, and may be NULL themselves. */
+/* The parts of a spec that can refer to secrets. Any list may be NULL. */
 struct secrets_request {
     const char *workspace_id; /* NULL for a solitary workspace, which has no secrets */
     const char *instance_id;
-    char *const *environment; /* NAME=VALUE; a value is secret_ref:...:NAME or has ${secret:NAME} */
-    char *const *env_vars;    /* names, each of a secret and of the variable that gets it */
-    char *const *args;        /* may have ${secret:NAME} */
+    /* NAME=VALUE, where a value may be secret_ref:...:NAME or have ${secret:NAME} in it. */
+    const struct strv *environment;
+    const struct strv *env_vars; /* names, each of a secret and of the variable that gets it */
+    const struct strv *args;     /* may have ${secret:NAME} in them */
 };
 
-/* No list is NULL. With anything in `faults`, the other lists are empty. */
+/* With anything in `faults`, the other lists are empty. */
 struct secrets_resolved {
-    char **environment; /* NAME=VALUE, env_vars included */
-    char **args;
-    char **values; /* each secret that was used, for masking in logs */
-    char **faults; /* a message for each secret that is missing or unusable, with the fix */
-    bool transient; /* a fault is an unreachable database: the same request may work later */
+    struct strv environment; /* NAME=VALUE, env_vars included */
+    struct strv args;
+    struct strv values; /* each secret that was used, for masking in logs */
+    struct strv faults; /* a message for each secret that is missing or unusable, with the fix */
+    bool transient;     /* a fault is an unreachable database: the same request may work later */
 };
 
 /* Wipes and frees. Accepts NULL. */
@@ -57,7 +59,7 @@ typedef void secrets_resolved_fn(struct secrets_resolved *resolved, void *userda
 
 /* Starts a look-up, for a launch or for validation; the request is copied. After success `done`
  * runs once, from the loop and within seconds, unless the look-up is cancelled first. */
-int secrets_resolve(struct manager *manager, const struct secrets_request *request,
+MUST_USE int secrets_resolve(struct manager *manager, const struct secrets_request *request,
                     secrets_resolved_fn *done, void *userdata, struct secrets_lookup **ret_lookup,
                     struct error *err);
 

@@ -6,10 +6,6 @@
  * together share one sync. The tables are listed in schema.c. */
 #pragma once
 
-#include <stdbool.h>
-#include <stddef.h>
-#include <stdint.h>
-
 #include "base/error.h"
 
 #define STORE_FILE "state.db"
@@ -27,7 +23,7 @@ struct store_config {
 
 /* Opens or creates the database and brings its schema up to date.
  * Fails with -EPROTO if a newer release wrote it. */
-int store_open(struct event_base *base, const struct store_config *config, struct store **ret_store,
+MUST_USE int store_open(struct event_base *base, const struct store_config *config, struct store **ret_store,
                struct error *err);
 
 /* Commits what is queued, without calling anybody back, and frees the store. Accepts NULL. */
@@ -36,7 +32,7 @@ void store_close(struct store *store);
 /* Reading blocks, so it is for start-up. A row is valid only during the callback, which must not
  * commit. A negative result from the callback ends the query and is returned. */
 typedef int store_row_fn(const struct store_row *row, void *userdata, struct error *err);
-int store_read(struct store *store, const char *sql, store_row_fn *on_row, void *userdata,
+MUST_USE int store_read(struct store *store, const char *sql, store_row_fn *on_row, void *userdata,
                struct error *err);
 
 const char *store_row_text(const struct store_row *row, int column); /* "" for an SQL NULL */
@@ -74,16 +70,16 @@ typedef void store_done_fn(int result, const struct error *err, void *userdata);
 /* Queues the batch and takes it over, also on failure (-ENOMEM, or -EBUSY for a full queue).
  * After success `done` runs exactly once, from the loop and never from inside this call. It cannot
  * be cancelled, so `userdata` must live until then. With no `done`, a failure is logged. */
-int store_commit(struct store *store, struct store_batch *batch, store_done_fn *done,
+MUST_USE int store_commit(struct store *store, struct store_batch *batch, store_done_fn *done,
                  void *userdata, struct error *err);
 
 /* Commits the batch and blocks for the result. For start-up. */
-int store_commit_wait(struct store *store, struct store_batch *batch, struct error *err);
+MUST_USE int store_commit_wait(struct store *store, struct store_batch *batch, struct error *err);
 
 /* Blocks until the queue is empty and every callback has run. Call it before stopping the modules
  * that those callbacks belong to. */
 void store_flush(struct store *store);
 
 /* Writes a consistent copy of the database, with every earlier batch in it, to a new file. */
-int store_snapshot(struct store *store, const char *path, store_done_fn *done, void *userdata,
+MUST_USE int store_snapshot(struct store *store, const char *path, store_done_fn *done, void *userdata,
                    struct error *err);

@@ -2,15 +2,12 @@
  * token's file in the state directory. */
 #pragma once
 
-#include <stdbool.h>
-#include <stddef.h>
-#include <stdint.h>
-
 #include "base/error.h"
+#include "base/strv.h"
 
 #define TOKEN_ADMIN_FILE "admin.token"
 #define TOKEN_ID_LENGTH 12
-#define TOKEN_HASH_BYTES 32
+#define TOKEN_HASH_LENGTH 64
 
 struct manager;
 struct workspace;
@@ -27,18 +24,18 @@ struct token {
     char *name;                   /* for listings and the audit log; never NULL */
     enum token_role role;
     char *workspace;  /* its workspace's id; NULL for the admin */
-    char **instances; /* NULL-terminated ids; NULL for the whole workspace */
-    int64_t created_at_ms;
+    struct strv instances; /* ids; empty for the whole workspace */
+    uint64_t created_at_ms;
     bool revoked; /* a stream that outlives its request checks this */
 
     /* Private to this module. */
-    uint8_t hash[TOKEN_HASH_BYTES];
+    char hash[TOKEN_HASH_LENGTH + 1];
     size_t references;
 };
 
 /* Loads the tokens, writes the admin token's file if it is needed and missing, and adds the routes.
  * Needs the store and the workspaces. */
-int token_start(struct manager *manager, struct error *err);
+MUST_USE int token_start(struct manager *manager, struct error *err);
 void token_stop(struct manager *manager);
 
 /* Returns the token that `secret` proves, or NULL. The time taken tells nothing about any secret.

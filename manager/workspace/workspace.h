@@ -6,16 +6,15 @@
  * path. */
 #pragma once
 
-#include <stdbool.h>
-#include <stddef.h>
-#include <stdint.h>
-
 #include "base/error.h"
+#include "base/strv.h"
 #include "manager/metrics/metrics.h"
 
 #define WORKSPACE_ID_MAX 128
 
 struct manager;
+struct network_grants;
+struct sandbox_limits;
 struct store_batch;
 
 /* A zero or NULL field means that nothing was set. */
@@ -27,14 +26,14 @@ struct workspace_grants {
     char *egress; /* as typed: "none", "public,db.corp:5432" */
     uint16_t *host_ports;
     size_t host_port_count;
-    char **mounts; /* absolute host directories, NULL-terminated */
+    struct strv mounts; /* absolute host directories, normalised */
 };
 
 struct workspace {
     char *id;
     uint32_t slot;
     struct workspace_grants grants;
-    int64_t created_at_ms;
+    uint64_t created_at_ms;
     /* Made for one instance whose owner is unknown. It has no secrets, tokens or grants, and it
      * goes when that instance does. */
     bool solitary;
@@ -44,18 +43,19 @@ struct workspace {
     /* Private to this module. */
     struct manager *manager;
     size_t holders;
+    bool saved;
     struct workspace_removal *removal;
 };
 
 /* Loads the workspaces and adds their routes. Needs the store; goes before the instances. */
-int workspace_start(struct manager *manager, struct error *err);
+MUST_USE int workspace_start(struct manager *manager, struct error *err);
 void workspace_stop(struct manager *manager);
 
 /* Finishes the removals that a crash interrupted. Call it once the instances are loaded. */
 void workspace_resume(struct manager *manager);
 
 /* Returns -EINVAL, with the rule in `err`, for an id that a caller may not give to a workspace. */
-int workspace_check_id(const char *id, struct error *err);
+MUST_USE int workspace_check_id(const char *id, struct error *err);
 
 /* Both return a borrowed pointer, or NULL. */
 struct workspace *workspace_find(struct manager *manager, const char *id);
@@ -66,11 +66,11 @@ struct workspace *workspace_next(struct manager *manager, const struct workspace
 
 /* Finds or creates a workspace, and holds it. Fails with -EINVAL for a bad id, -EBUSY while one of
  * that id is being removed, and -ENOSPC when no uid is left. */
-int workspace_acquire(struct manager *manager, const char *id, struct workspace **ret_workspace,
+MUST_USE int workspace_acquire(struct manager *manager, const char *id, struct workspace **ret_workspace,
                       struct error *err);
 
 /* The same for an instance that came without a workspace: it gets a new, solitary one. */
-int workspace_acquire_solitary(struct manager *manager, struct workspace **ret_workspace,
+MUST_USE int workspace_acquire_solitary(struct manager *manager, struct workspace **ret_workspace,
                                struct error *err);
 
 /* An instance holds its workspace until its own files are gone. When loading one, use
@@ -80,7 +80,11 @@ void workspace_release(struct workspace *workspace);
 
 /* A new workspace exists only in memory. Add it to every batch that stores a row which refers to
  * it, ahead of that row; this changes nothing if it is stored already. */
-void workspace_save(const struct workspace *workspace, struct store_batch *batch);
+void workspace_save(struct workspace *workspace, struct store_batch *batch);
 
 /* The egress policy that bounds its instances, as text: its own grant, else the host's default. */
 const char *workspace_egress(const struct workspace *workspace);
+
+/* Its totals and its network grants, as a sandbox takes them. The latter borrow from it. */
+void workspace_limits(const struct workspace *workspace, struct sandbox_limits *ret_limits);
+void workspace_network(const struct workspace *workspace, struct network_grants *ret_grants);
