@@ -1,0 +1,82 @@
+# shellcheck shell=bash
+# Prepares a host for the tests and benchmarks: an account, Node and the official MCP packages.
+# Source it after common.sh, as root.
+
+: "${source_dir:?source common.sh first}"
+test_user=bulkhead-test
+cache=/var/tmp/bulkhead-test
+
+prepare_cache() {
+    [[ -e $cache ]] || mkdir -m 755 "$cache"
+    # Anyone can create names in /var/tmp, and root runs what is in this one.
+    [[ ! -L $cache && -O $cache ]] || die "$cache is not a directory of root's: remove it"
+}
+
+prepare_account() {
+    install_packages passwd uidmap
+    if ! id "$test_user" &>/dev/null; then
+        say "Creating the account $test_user"
+        touch /etc/subuid /etc/subgid # useradd assigns ranges only where these exist
+        useradd --no-create-home --home-dir /nonexistent --shell /usr/sbin/nologin "$test_user"
+    fi
+    grep -q "^$test_user:" /etc/subuid ||
+        die "$test_user has no subordinate ids: add some with usermod --add-subuids --add-subgids"
+}
+
+# install_servers PACKAGE...: for packages whose programs the tests start themselves. Debian would
+# start each as a service, now and at every boot.
+install_servers() {
+    local package new=() units
+    for package; do
+        package_installed "$package" || new+=("$package")
+    done
+    ((${#new[@]} > 0)) || return 0
+
+    units=$(enabled_services)
+    (
+        if [[ ! -e /usr/sbin/policy-rc.d ]]; then
+            trap 'rm -f /usr/sbin/policy-rc.d' EXIT
+            install -m 755 /dev/stdin /usr/sbin/policy-rc.d <<<$'#!/bin/sh\nexit 101'
+        fi
+        install_packages "${new[@]}"
+    )
+    comm -13 <(echo "$units") <(enabled_services) | xargs -r systemctl --quiet disable
+}
+
+enabled_services() {
+    [[ -d /run/systemd/system ]] || return 0
+    systemctl list-unit-files --type=service --state=enabled --no-legend | cut -d' ' -f1 | sort
+}
+
+# Node 22, uv and Traefik are in no Debian or Ubuntu release that we support.
+prepare_tools() {
+    local tools=$cache/tools
+    if have micromamba; then
+        [[ -x $tools/bin/node && -x $tools/bin/uv && -x $tools/bin/traefik ]] && return
+        say "Installing Node, uv and Traefik from conda-forge"
+        rm -rf "$tools"
+        quietly micromamba create -y -p "$tools" --override-channels -c conda-forge \
+            'nodejs>=22.19,<23' uv traefik || die "micromamba could not install the tools"
+    elif [[ ! -x $tools/bin/node ]]; then
+        say "Installing Node from npm. Without micromamba, tests that need uv or Traefik are skipped"
+        have npm || install_packages npm
+        quietly npm install --global --prefix "$tools" node@22 npm@10 ||
+            die "npm could not install Node 22"
+    fi
+    chmod -R a+rX "$tools"
+}
+
+prepare_node_packages() {
+    local directory=$cache/node
+    [[ -d $directory/node_modules ]] &&
+        cmp -s "$source_dir/tests/package-lock.json" "$directory/package-lock.json" && return
+
+    say "Installing the official MCP packages"
+    mkdir -p "$directory"
+    cp "$source_dir"/tests/package{,-lock}.json "$directory"
+    if ! PATH=$cache/tools/bin:$PATH quietly npm ci --prefix "$directory" --ignore-scripts \
+        --no-audit --no-fund; then
+        rm -f "$directory/package-lock.json"
+        die "npm could not install tests/package.json"
+    fi
+}
