@@ -4,17 +4,14 @@
  *     <delegated>/sandboxes.<random>/<workspace>   a workspace's total
  *                                    `-- <name>    one sandbox
  *
- * Names are chosen by the launcher and are never a tenant's text. Nothing here blocks, except
- * opening and closing the tree. A tree without a cgroup (fd < 0, in best-effort mode only) is
+ * Names are chosen by the launcher and are never a tenant's text. Only opening and closing the
+ * tree wait for anything. A tree without a cgroup (fd < 0, in best-effort mode only) is
  * valid everywhere: its sandboxes get fd -1 and every operation on them does nothing. */
 #pragma once
 
-#include <stdbool.h>
-#include <stddef.h>
-#include <stdint.h>
-#include <sys/types.h>
-
 #include "base/error.h"
+
+#include <sys/types.h>
 
 enum {
     CGROUP_MEMORY = 1 << 0,
@@ -53,6 +50,7 @@ struct cgroup_tree {
     unsigned controllers;       /* the limits that are enforced */
     char path[CGROUP_PATH_MAX]; /* the delegated cgroup */
     char name[CGROUP_NAME_MAX];
+    bool rearranged;        /* we moved its processes into supervisor, and will move them back */
     struct error shortfall; /* cause and fix, if controllers != CGROUP_ALL */
 };
 
