@@ -7,12 +7,9 @@
  * link and reads only their sizes. */
 #pragma once
 
-#include <stdbool.h>
-#include <stddef.h>
-#include <stdint.h>
-#include <sys/types.h>
-
 #include "base/error.h"
+
+#include <sys/types.h>
 
 struct disk_watch;
 
@@ -20,7 +17,6 @@ struct disk_config {
     int state_fd;         /* borrowed: holds the sandboxes' own files and the database */
     int data_fd;          /* borrowed: holds the volumes; may be the same directory */
     uint64_t floor_bytes; /* 0: 1 GiB, or a tenth of the file system if that is less */
-    bool reserve;         /* hold space in state_fd that is given up for the database */
 };
 
 struct disk_subject {
