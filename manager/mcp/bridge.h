@@ -13,9 +13,9 @@
 #include <stddef.h>
 #include <stdint.h>
 
+struct api_request;
 struct bridge;
 struct error;
-struct http_request;
 struct instance;
 struct manager;
 struct sandbox;
@@ -72,7 +72,6 @@ struct bridge_stats {
 };
 void bridge_get_stats(const struct bridge *bridge, struct bridge_stats *ret_stats);
 
-/* Answers an authenticated request whose body has been read. `path` is what follows
- * /mcp/<slug>: "", "/mcp", "/sse" or "/message", with or without a final slash. `prefix` is
- * /mcp/<slug> as the client wrote it. */
-void bridge_serve(struct bridge *bridge, struct http_request *request, const char *prefix, const char *path);
+/* Answers a request for /mcp/<slug>/... that passed authentication and the tool policy, in any
+ * state of the instance. params[0] is the slug, and `rest` what follows it. */
+void bridge_serve(struct bridge *bridge, struct api_request *req);

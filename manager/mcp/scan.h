@@ -77,7 +77,7 @@ bool scan_is_true(struct span value);
  * that its caller can be told. Start from a zeroed struct and feed the message in pieces. */
 struct scan_skim {
     int64_t id; /* 0 unless it is a positive integer */
-    bool has_method;
+    bool has_method, has_outcome; /* it has "method"; it has "result" or "error" */
     /* private */
     size_t depth;
     char key[8];
