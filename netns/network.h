@@ -1,0 +1,92 @@
+/* The workspaces' networks, as the launcher sees them.
+ *
+ * Each workspace has a network namespace that holds one bridge and no link to anything else.
+ * It is made for the first sandbox that attaches and goes with the last. The launcher keeps every
+ * listening socket and lends it to the gateway, so a new gateway carries on where the old one died.
+ *
+ * Needs CAP_NET_ADMIN and CAP_SYS_ADMIN in the user namespace that owns the sandboxes' network
+ * namespaces. The caller never changes namespace: short-lived children, which are reaped here
+ * and raise no SIGCHLD, make the sockets. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include "base/error.h"
+
+/* The gateway is started with these two descriptors and network_gateway_environment(), in the
+ * host's network namespace. It confines itself, and exits when the control socket closes. */
+#define NETWORK_GATEWAY_FD_CONTROL 3 /* from network_connect_gateway() */
+#define NETWORK_GATEWAY_FD_REPORT 4  /* SOCK_SEQPACKET; the manager reads the other end */
+
+#define NETWORK_HOST_PORTS_MAX 32
+#define NETWORK_ID_MAX 255
+#define NETWORK_NAMES_MAX 1023
+
+struct network;
+struct network_link;
+
+/* What the operator has granted to a workspace. */
+struct network_grants {
+    const char *egress; /* text of a policy (netns/egress.h), which only the gateway parses */
+    const uint16_t *host_ports;
+    size_t host_port_count;
+};
+
+struct network_request {
+    uint32_t workspace; /* its slot */
+    int netns_fd;       /* the sandbox's; borrowed, and must stay open until network_detach() */
+    const char *id;     /* names the sandbox in reports */
+    const char *names;  /* comma list of what siblings call it, or NULL */
+    const char *egress; /* the instance's own policy, or NULL for all that is granted */
+    struct network_grants grants;
+    bool own_grants;   /* an installer's: network_set_grants() leaves them alone */
+    uint16_t own_port; /* the server's port, which no host port may take; or 0 */
+};
+
+/* Reads the proxy, CA and BULKHEAD_EGRESS_* variables, and fails on one that does not parse.
+ * `hidden` is a NULL-terminated list of absolute directories that the gateway must not see. */
+int network_open(const char *const *hidden, struct network **ret, struct error *err);
+void network_free(struct network *network);
+
+char *const *network_gateway_environment(const struct network *network);
+
+/* Returns the control socket for a new gateway, which the caller owns, in place of any earlier.
+ * Start the gateway, close this copy, then call network_replay(). */
+int network_connect_gateway(struct network *network, struct error *err);
+
+/* Tells a new gateway of every workspace and sandbox. */
+int network_replay(struct network *network, struct error *err);
+
+/* Gives a sandbox its loopback, eth0, address, default route and host ports. Call it before the
+ * sandbox's first program starts. On failure nothing is left behind, and the launch must fail. */
+int network_attach(struct network *network, const struct network_request *request,
+                   struct network_link **ret, struct error *err);
+
+/* Ends the sandbox's connections and frees its name. Cheap: the veth goes with the sandbox's
+ * namespace, whenever the caller releases that. Accepts NULL. */
+void network_detach(struct network_link *link);
+
+/* Applies new grants to a workspace's running sandboxes, and ends the connections that they no
+ * longer admit. */
+int network_set_grants(struct network *network, uint32_t workspace,
+                       const struct network_grants *grants, struct error *err);
+
+/* Keeps one blank workspace network ready for the next workspace that needs one.
+ * Optional; call it with the warm pool's refill, off the request path. */
+int network_prepare(struct network *network, struct error *err);
+
+/* What every sandbox needs in order to use the network. */
+
+struct network_file {
+    const char *path; /* absolute, inside the sandbox; its directory may be missing */
+    const char *text;
+};
+
+/* /etc/resolv.conf, and the CA bundles of a host that has a CA of its own. Ends at a NULL path. */
+const struct network_file *network_sandbox_files(const struct network *network);
+
+/* NULL-terminated NAME=VALUE defaults that point programs at those bundles; often empty.
+ * A variable that the spec sets wins. */
+char *const *network_sandbox_environment(const struct network *network);
