@@ -20,7 +20,7 @@
 #define NETWORK_GATEWAY_FD_CONTROL 3 /* from network_connect_gateway() */
 #define NETWORK_GATEWAY_FD_REPORT 4  /* SOCK_SEQPACKET; the manager reads the other end */
 
-#define NETWORK_HOST_PORTS_MAX 32
+#define NETWORK_HOST_PORTS_MAX 64
 #define NETWORK_ID_MAX 255
 #define NETWORK_NAMES_MAX 1023
 
@@ -36,9 +36,9 @@ struct network_grants {
 
 struct network_request {
     uint32_t workspace; /* its slot */
-    int netns_fd;       /* the sandbox's; borrowed, and must stay open until network_detach() */
+    int netns_fd;       /* the sandbox's; borrowed, and must stay open until network_release() */
     const char *id;     /* names the sandbox in reports */
-    const char *names;  /* comma list of what siblings call it, or NULL */
+    const char *const *names; /* what siblings call it; ends in NULL; may be NULL */
     const char *egress; /* the instance's own policy, or NULL for all that is granted */
     struct network_grants grants;
     bool own_grants;   /* an installer's: network_set_grants() leaves them alone */
@@ -64,9 +64,15 @@ int network_replay(struct network *network, struct error *err);
 int network_attach(struct network *network, const struct network_request *request,
                    struct network_link **ret, struct error *err);
 
-/* Ends the sandbox's connections and frees its name. Cheap: the veth goes with the sandbox's
- * namespace, whenever the caller releases that. Accepts NULL. */
+/* The sandbox's IPv4 address, in host byte order. */
+uint32_t network_link_address(const struct network_link *link);
+
+/* Ends the connections of a sandbox that has died, and withdraws its names. Accepts NULL. */
 void network_detach(struct network_link *link);
+
+/* Detaches and frees. Call it when the sandbox's namespace is released, which takes the veth
+ * along: a workspace's namespace goes with its last link, and so at the same pace. Accepts NULL. */
+void network_release(struct network_link *link);
 
 /* Applies new grants to a workspace's running sandboxes, and ends the connections that they no
  * longer admit. */
