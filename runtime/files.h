@@ -1,0 +1,15 @@
+/* Where tenants' files are kept.
+ *
+ *     STATE/sandboxes/SLOT/KEY/upper   what the instance wrote to its root, HOME included
+ *     STATE/sandboxes/SLOT/KEY/work    overlayfs's scratch space; worthless when not mounted
+ *     STATE/trash/                     files that are being deleted
+ *     DATA/volumes/SLOT/NAME           a volume
+ *
+ * SLOT is decimal. NAME is the volume's name if that is made of letters, digits, '_', '.' and '-'
+ * and starts with one of the first two; other names are refused. `upper` and a volume belong to
+ * the workspace's id (runtime/userns.h), and their contents are untrusted. */
+#pragma once
+
+#define FILES_SANDBOXES_DIR "sandboxes"
+#define FILES_TRASH_DIR "trash"
+#define FILES_VOLUMES_DIR "volumes"

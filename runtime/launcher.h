@@ -1,0 +1,36 @@
+/* The launcher: the one process with power over sandboxes.
+ *
+ * It is root of a user namespace over the account's subordinate ids, and of nothing on the host.
+ * It makes and owns every sandbox, and keeps a manager and a gateway running. It reads only the
+ * typed messages of runtime/protocol.h, has no threads, and never enters another namespace. */
+#pragma once
+
+#include <stdbool.h>
+
+#include "base/error.h"
+
+struct launcher_config {
+    /* Absolute paths of directories that exist. The caller holds the state directory's lock, which
+     * stays open. Both must be on a file system that can hold an overlay's upper directory. */
+    const char *state_dir;
+    const char *data_dir;
+
+    /* The programs in libexec, open for reading. */
+    int manager_fd, gateway_fd, fetcher_fd, init_fd;
+    /* Listening sockets for the manager; either may be -1. */
+    int tcp_listener_fd, unix_listener_fd;
+
+    bool single_user;        /* map the caller alone: every workspace runs as that account */
+    bool limits_best_effort; /* go on where a cgroup controller is missing */
+    unsigned pool_size;      /* blank sandboxes kept ready */
+    unsigned shutdown_timeout_ms;
+    const char *owner_label; /* marks what a later launcher may reclaim */
+};
+
+/* Serves until SIGTERM or SIGINT, then stops the manager, which stops the instances. SIGHUP
+ * replaces the manager and leaves the sandboxes running. The manager inherits this environment.
+ *
+ * The caller must be an ordinary user with one thread; the fds stay the caller's. Returns the exit
+ * status for the process (not 0 if the first manager failed to start; it has said why), or a
+ * negative errno with err naming the cause and the fix. No process or mount is left either way. */
+MUST_USE int launcher_run(const struct launcher_config *config, struct error *err);
