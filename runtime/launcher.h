@@ -6,6 +6,7 @@
 #pragma once
 
 #include <stdbool.h>
+#include <stdint.h>
 
 #include "base/error.h"
 
@@ -21,10 +22,10 @@ struct launcher_config {
     int tcp_listener_fd, unix_listener_fd;
 
     bool single_user;        /* map the caller alone: every workspace runs as that account */
-    bool limits_best_effort; /* go on where a cgroup controller is missing */
+    unsigned required_limits; /* CGROUP_* controllers without which it refuses to start */
+    uint64_t disk_floor_bytes; /* see struct disk_config */
     unsigned pool_size;      /* blank sandboxes kept ready */
     unsigned shutdown_timeout_ms;
-    const char *owner_label; /* marks what a later launcher may reclaim */
 };
 
 /* Serves until SIGTERM or SIGINT, then stops the manager, which stops the instances. SIGHUP

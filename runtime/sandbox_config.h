@@ -10,6 +10,7 @@
 #include <sys/types.h>
 
 #include "base/error.h"
+#include "netns/network.h"
 
 enum {
     SANDBOX_KEY_MAX = 64,
@@ -17,7 +18,6 @@ enum {
     SANDBOX_NAMES_MAX = 4,
     SANDBOX_LAYERS_MAX = 135, /* an image's 127, and packages above them */
     SANDBOX_MOUNTS_MAX = 128, /* and as many volumes */
-    SANDBOX_HOST_PORTS_MAX = 64,
     SANDBOX_PROCESSES_MAX = 1024,
 };
 
@@ -77,9 +77,11 @@ struct sandbox_config {
     struct sandbox_limits limits;
     struct sandbox_limits workspace_limits;
 
-    const char *egress; /* the policy in force, as text (netns/egress.h); NULL means none */
-    const uint16_t *host_ports;
-    size_t host_port_count;
+    /* As in struct network_request. */
+    const char *egress; /* the instance's own policy as text, or NULL for all that is granted */
+    struct network_grants grants; /* a NULL policy means none */
+    bool own_grants;
+    uint16_t own_port;
 };
 
 /* A program to run in a sandbox. Both arrays end in NULL. It reaches the sandbox's init in a

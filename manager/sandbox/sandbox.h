@@ -33,7 +33,7 @@ void sandbox_client_ready(struct manager *manager);
 
 struct sandbox_host {
     bool single_user;
-    bool memory_enforced, cpu_enforced, pids_enforced;
+    unsigned controllers; /* the CGROUP_* limits that are enforced (cgroup/cgroup.h) */
     gid_t image_gid;      /* as this process sees it */
     uint32_t slot_count;  /* slots 0 to slot_count - 1 have a uid */
     uid_t first_host_uid; /* slot 0's uid on the host; in single-user mode, every slot's */
@@ -173,6 +173,12 @@ void sandbox_sweep_files(struct manager *manager, bool (*wanted)(void *userdata,
 /* Changes the total of a workspace that has sandboxes. Each sandbox_create() sets it too. */
 MUST_USE int sandbox_limit_workspace(struct manager *manager, uint32_t slot,
                                      const struct sandbox_limits *limits, sandbox_done_fn *done,
+                                     void *userdata, struct sandbox_request **ret_request,
+                                     struct error *err);
+
+/* Changes what a workspace's running sandboxes may reach, but for those with grants of their own. */
+MUST_USE int sandbox_grant_workspace(struct manager *manager, uint32_t slot,
+                                     const struct network_grants *grants, sandbox_done_fn *done,
                                      void *userdata, struct sandbox_request **ret_request,
                                      struct error *err);
 
