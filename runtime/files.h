@@ -5,8 +5,7 @@
  *     STATE/trash/                     files that are being deleted
  *     DATA/volumes/SLOT/NAME           a volume
  *
- * SLOT is decimal. NAME is the volume's name if that is made of letters, digits, '_', '.' and '-'
- * and starts with one of the first two; other names are refused. `upper` and a volume belong to
+ * SLOT is decimal, and NAME has passed sandbox_check_volume_name(). `upper` and a volume belong to
  * the workspace's id (runtime/userns.h), and their contents are untrusted. */
 #pragma once
 

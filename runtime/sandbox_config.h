@@ -16,7 +16,7 @@ enum {
     SANDBOX_KEY_MAX = 64,
     SANDBOX_NOTE_MAX = 255,
     SANDBOX_NAMES_MAX = 4,
-    SANDBOX_LAYERS_MAX = 135, /* an image's 127, and packages above them */
+    SANDBOX_LAYERS_MAX = 127,
     SANDBOX_MOUNTS_MAX = 128, /* and as many volumes */
     SANDBOX_PROCESSES_MAX = 1024,
 };
@@ -59,6 +59,7 @@ struct sandbox_config {
      * data directory, lowest first. Ends in NULL; may be NULL. */
     bool host_base;
     const char *const *layers;
+    const char *layer_volume; /* a volume whose files lie above those layers; may be NULL */
     bool read_only;
 
     /* The user as the server sees it. Ignored on the host base if uid is 0 and user_name NULL. */
@@ -113,7 +114,9 @@ MUST_USE int sandbox_config_check(const struct sandbox_config *config, struct er
 /* Whether a mount or a volume may be put at this path. For the validator. */
 MUST_USE int sandbox_check_target(const char *target, struct error *err);
 
-/* As Docker: up to 128 letters, digits, "_", "." and "-", starting with a letter or a digit. */
+/* As Docker: up to 128 letters, digits, "_", "." and "-", starting with a letter or a digit.
+ * For the validator: it also refuses our own names, which a sandbox_config may use. */
+#define SANDBOX_OWN_VOLUME_PREFIX "pkg."
 MUST_USE int sandbox_check_volume_name(const char *name, struct error *err);
 
 bool sandbox_key_is_valid(const char *key);

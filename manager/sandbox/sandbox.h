@@ -182,11 +182,7 @@ MUST_USE int sandbox_grant_workspace(struct manager *manager, uint32_t slot,
                                      void *userdata, struct sandbox_request **ret_request,
                                      struct error *err);
 
-/* Makes a layer of what a sandbox, which has ended, wrote under `path` (such as "/opt/package"; a
- * directory that no lower layer had). `layer` is relative to the data directory, and its parent
- * must exist. It appears whole or not at all (-EEXIST if it is there already), holds `path` and
- * nothing else, and belongs to this account. The instance's other files stay. */
-MUST_USE int sandbox_publish_layer(struct manager *manager, uint32_t slot, const char *key,
-                                   const char *path, const char *layer, sandbox_done_fn *done,
-                                   void *userdata, struct sandbox_request **ret_request,
-                                   struct error *err);
+/* Deletes a volume that no sandbox has. Done once the name can be used afresh. */
+MUST_USE int sandbox_delete_volume(struct manager *manager, uint32_t slot, const char *name,
+                                   sandbox_done_fn *done, void *userdata,
+                                   struct sandbox_request **ret_request, struct error *err);
