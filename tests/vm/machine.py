@@ -1,4 +1,7 @@
-"""A QEMU guest with the distribution's kernel, one ext4 disk, and no network device."""
+"""A QEMU guest with the distribution's kernel, one ext4 disk, and no network device.
+
+Run as a program, it fetches that kernel.
+"""
 
 import re
 import shutil
@@ -105,3 +108,7 @@ def command(disk, shares=None, kernel_arguments=""):
         options = "security_model=none,readonly=on,multidevs=remap"
         argv += ["-virtfs", f"local,path={str(path).replace(',', ',,')},mount_tag={tag},{options}"]
     return argv
+
+
+if __name__ == "__main__":
+    prepare_kernel()
