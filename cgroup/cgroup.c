@@ -5,7 +5,7 @@
 #include "base/str.h"
 #include "base/units.h"
 #include "cgroup/files.h"
-#include "cgroup/processes.h"
+#include "cgroup/kernel_file.h"
 
 #include <inttypes.h>
 

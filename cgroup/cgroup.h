@@ -103,8 +103,8 @@ enum cgroup_oom cgroup_oom_cause(const struct cgroup_tree *tree, const struct cg
 void cgroup_oom_describe(enum cgroup_oom cause, uint64_t limit_bytes,
                          uint64_t workspace_limit_bytes, char *text, size_t size);
 
-/* What a sandbox uses now. Figures that no controller provides are summed over the processes in
- * the pid namespace of `init`. */
+/* What a sandbox uses now. Figures that no controller provides are summed over the processes
+ * of the cgroup, or without one over the descendants of `init`. Needs no privilege. */
 void cgroup_usage_read(const struct cgroup *cgroup, pid_t init, struct cgroup_usage *ret_usage);
 
 /* Removes the cgroup, and its workspace's with the last one. Once init has been reaped this

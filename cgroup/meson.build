@@ -3,7 +3,7 @@ cgroup_lib = static_library('cgroup', files(
   'cgroup.c',
   'delegate.c',
   'files.c',
-  'processes.c',
+  'kernel_file.c',
   'scope.c',
   'tree.c',
   'usage.c',
@@ -11,3 +11,4 @@ cgroup_lib = static_library('cgroup', files(
 cgroup_dep = declare_dependency(link_with: cgroup_lib, dependencies: base_dep)
 
 test_deps += cgroup_dep
+unit_tests += 'cgroup'

@@ -9,7 +9,7 @@
 #include "base/random.h"
 #include "base/str.h"
 #include "cgroup/files.h"
-#include "cgroup/processes.h"
+#include "cgroup/kernel_file.h"
 #include "cgroup/scope.h"
 
 #include <sys/file.h>

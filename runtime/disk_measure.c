@@ -1,8 +1,9 @@
 #include "runtime/disk_measure.h"
 
+#include "base/fd.h"
 #include "base/map.h"
 #include "base/str.h"
-#include "cgroup/processes.h"
+#include "cgroup/kernel_file.h"
 
 #include <inttypes.h>
 #include <linux/magic.h>
@@ -26,6 +27,39 @@ struct disk_measure {
     DIR *stack[DEPTH_MAX];
     size_t depth;
 };
+
+/* The sandbox's own /proc, which lists its processes and no others. NULL if the sandbox has ended,
+ * or has not entered its root yet. */
+static DIR *processes_open(pid_t init)
+{
+    char path[40];
+    snprintf(path, sizeof path, "/proc/%d/root", (int)init);
+    AUTO_CLOSE int root_fd = open(path, O_PATH | O_DIRECTORY | O_CLOEXEC);
+    if (root_fd < 0)
+        return NULL;
+    AUTO_CLOSE int fd = fd_open(root_fd, "proc", O_RDONLY | O_DIRECTORY, 0, RESOLVE_NO_SYMLINKS);
+
+    /* Until init has changed its root, that path leads to our own /proc. */
+    struct statfs fs;
+    struct stat theirs, ours;
+    if (fd < 0 || fstatfs(fd, &fs) < 0 || fs.f_type != PROC_SUPER_MAGIC || fstat(fd, &theirs) < 0 ||
+        stat("/proc", &ours) < 0 || theirs.st_dev == ours.st_dev)
+        return NULL;
+    return fd_opendir(fd);
+}
+
+/* An fd of the next process's directory, or -1 after the last. */
+static int processes_next(DIR *processes)
+{
+    for (const struct dirent *entry; processes && (entry = dir_next(processes));) {
+        if (entry->d_name[0] < '1' || entry->d_name[0] > '9')
+            continue;
+        int fd = openat(dirfd(processes), entry->d_name, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+        if (fd >= 0)
+            return fd;
+    }
+    return -1;
+}
 
 struct disk_measure *disk_measure_new(const struct disk_config *config,
                                       const struct disk_order *order)
