@@ -5,8 +5,8 @@
  * PORTS is N or N-M, and an IPv6 address takes brackets when ports follow.
  *
  * Two policies judge each connection, and both must admit it. The operator's *grant* is the
- * ceiling and the only way to an address that is not public. The tenant's *wish* can only narrow it.
- * All text is untrusted, and every function is pure. */
+ * ceiling and the only way to an address that is not public. The tenant's *wish* can only narrow
+ * it. All text is untrusted, and every function is pure. */
 #pragma once
 
 #include "base/error.h"
@@ -14,7 +14,6 @@
 
 #define EGRESS_RULES_MAX 256
 #define EGRESS_TEXT_MAX 8192 /* of a formatted policy, with its NUL */
-#define EGRESS_NAME_MAX 253
 
 struct egress_rule {
     char *name;    /* lower case, with no "*." and no final dot; NULL for a range */
@@ -34,14 +33,14 @@ void egress_done(struct egress_policy *policy);
 #define AUTO_EGRESS __attribute__((cleanup(egress_done)))
 
 /* Adds one entry, as from a JSON list. -EINVAL names the entry and the form that it should have. */
-int egress_add(struct egress_policy *policy, const char *entry, struct error *err);
+MUST_USE int egress_add(struct egress_policy *policy, const char *entry, struct error *err);
 
 /* Parses a whole policy; "" is "none". Leaves *ret alone on failure. */
-int egress_parse(const char *text, struct egress_policy *ret, struct error *err);
+MUST_USE int egress_parse(const char *text, struct egress_policy *ret, struct error *err);
 
 /* Parses BULKHEAD_EGRESS_PRIVATE, the "ranges" of the functions below: a policy that may hold
  * only address ranges. NULL is none. */
-int egress_parse_ranges(const char *text, struct egress_policy *ret, struct error *err);
+MUST_USE int egress_parse_ranges(const char *text, struct egress_policy *ret, struct error *err);
 
 /* The canonical text, which is what is stored and passed between processes.
  * The caller frees it; NULL when out of memory. */
@@ -49,8 +48,9 @@ char *egress_format(const struct egress_policy *policy);
 
 /* Fails with -EPERM, naming the entry and the fix, where `wish` asks for something that `grant`
  * can never admit. This is for the tenant's benefit: egress_judge() relies on no earlier check. */
-int egress_check_narrows(const struct egress_policy *wish, const struct egress_policy *grant,
-                         const struct egress_policy *ranges, struct error *err);
+MUST_USE int egress_check_narrows(const struct egress_policy *wish,
+                                  const struct egress_policy *grant,
+                                  const struct egress_policy *ranges, struct error *err);
 
 /* Whether the policy lets `name`, in lower case and with no final dot, be looked up at all. */
 bool egress_may_resolve(const struct egress_policy *policy, const char *name);

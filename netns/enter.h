@@ -15,4 +15,5 @@ struct netns_socket {
 
 /* Makes all of the sockets or none, in one child that shares our memory and descriptors and is
  * gone on return. Needs CAP_SYS_ADMIN over the namespace. */
-int netns_make_sockets(int netns_fd, struct netns_socket *sockets, size_t count, struct error *err);
+MUST_USE int netns_make_sockets(int netns_fd, struct netns_socket *sockets, size_t count,
+                                struct error *err);

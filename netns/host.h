@@ -8,7 +8,7 @@
 struct host_routes;
 
 /* Opens a route netlink socket in the caller's network namespace. */
-int host_routes_open(struct host_routes **ret, struct error *err);
+MUST_USE int host_routes_open(struct host_routes **ret, struct error *err);
 void host_routes_free(struct host_routes *routes);
 
 /* address_classify(), but ADDRESS_OWN for an address that the host delivers to itself,

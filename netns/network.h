@@ -21,8 +21,6 @@
 #define NETWORK_GATEWAY_FD_REPORT 4  /* SOCK_SEQPACKET; the manager reads the other end */
 
 #define NETWORK_HOST_PORTS_MAX 64
-#define NETWORK_ID_MAX 255
-#define NETWORK_NAMES_MAX 1023
 
 struct network;
 struct network_link;
@@ -39,7 +37,7 @@ struct network_request {
     int netns_fd;       /* the sandbox's; borrowed, and must stay open until network_release() */
     const char *id;     /* names the sandbox in reports */
     const char *const *names; /* what siblings call it; ends in NULL; may be NULL */
-    const char *egress; /* the instance's own policy, or NULL for all that is granted */
+    const char *egress;       /* the instance's own policy, or NULL for all that is granted */
     struct network_grants grants;
     bool own_grants;   /* an installer's: network_set_grants() leaves them alone */
     uint16_t own_port; /* the server's port, which no host port may take; or 0 */
@@ -47,22 +45,22 @@ struct network_request {
 
 /* Reads the proxy, CA and BULKHEAD_EGRESS_* variables, and fails on one that does not parse.
  * `hidden` is a NULL-terminated list of absolute directories that the gateway must not see. */
-int network_open(const char *const *hidden, struct network **ret, struct error *err);
+MUST_USE int network_open(const char *const *hidden, struct network **ret, struct error *err);
 void network_free(struct network *network);
 
 char *const *network_gateway_environment(const struct network *network);
 
 /* Returns the control socket for a new gateway, which the caller owns, in place of any earlier.
  * Start the gateway, close this copy, then call network_replay(). */
-int network_connect_gateway(struct network *network, struct error *err);
+MUST_USE int network_connect_gateway(struct network *network, struct error *err);
 
 /* Tells a new gateway of every workspace and sandbox. */
-int network_replay(struct network *network, struct error *err);
+MUST_USE int network_replay(struct network *network, struct error *err);
 
 /* Gives a sandbox its loopback, eth0, address, default route and host ports. Call it before the
  * sandbox's first program starts. On failure nothing is left behind, and the launch must fail. */
-int network_attach(struct network *network, const struct network_request *request,
-                   struct network_link **ret, struct error *err);
+MUST_USE int network_attach(struct network *network, const struct network_request *request,
+                            struct network_link **ret, struct error *err);
 
 /* The sandbox's IPv4 address, in host byte order. */
 uint32_t network_link_address(const struct network_link *link);
@@ -76,12 +74,12 @@ void network_release(struct network_link *link);
 
 /* Applies new grants to a workspace's running sandboxes, and ends the connections that they no
  * longer admit. */
-int network_set_grants(struct network *network, uint32_t workspace,
-                       const struct network_grants *grants, struct error *err);
+MUST_USE int network_set_grants(struct network *network, uint32_t slot,
+                                const struct network_grants *grants, struct error *err);
 
 /* Keeps one blank workspace network ready for the next workspace that needs one.
  * Optional; call it with the warm pool's refill, off the request path. */
-int network_prepare(struct network *network, struct error *err);
+MUST_USE int network_prepare(struct network *network, struct error *err);
 
 /* What every sandbox needs in order to use the network. */
 

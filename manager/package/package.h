@@ -22,7 +22,7 @@ struct package_wait;
 struct workspace;
 
 /* Start it after the workspaces and images, and before the instances. */
-int package_start(struct manager *manager, struct error *err);
+MUST_USE int package_start(struct manager *manager, struct error *err);
 void package_stop(struct manager *manager);
 
 struct package_request {
@@ -37,8 +37,8 @@ struct package_request {
 bool package_recognises(const struct package_request *request);
 
 /* Holds the pinned install, or else the workspace's newest. -ENOENT: it has to be prepared. */
-int package_find(struct manager *manager, const struct package_request *request,
-                 struct package **ret_package, struct error *err);
+MUST_USE int package_find(struct manager *manager, const struct package_request *request,
+                          struct package **ret_package, struct error *err);
 
 /* Called once, from the loop, never from inside package_prepare(). On success the callee owns a
  * hold on package. Otherwise err->text is fit to show to the tenant, and ends with the installer's
@@ -48,9 +48,9 @@ typedef void package_prepare_fn(void *userdata, int result, struct package *pack
 
 /* Installs what the command means now, under the install's own deadline. Equal requests share one
  * install. *ret_wait is valid until done is called or the wait is cancelled. */
-int package_prepare(struct manager *manager, const struct package_request *request,
-                    package_prepare_fn *done, void *userdata, struct package_wait **ret_wait,
-                    struct error *err);
+MUST_USE int package_prepare(struct manager *manager, const struct package_request *request,
+                             package_prepare_fn *done, void *userdata,
+                             struct package_wait **ret_wait, struct error *err);
 
 /* The callback will not run. Accepts NULL. */
 void package_wait_cancel(struct package_wait *wait);

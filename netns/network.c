@@ -1,0 +1,461 @@
+#include "netns/network.h"
+
+#include <sys/socket.h>
+
+#include "base/clock.h"
+#include "base/fd.h"
+#include "base/log.h"
+#include "base/msg.h"
+#include "base/str.h"
+#include "netns/options.h"
+#include "netns/protocol.h"
+#include "netns/segment.h"
+#include "netns/trust.h"
+
+#define GATEWAY_PATIENCE_MS 10000
+#define ALL_AUTHORITIES_PATH "/etc/bulkhead/ca-bundle.crt"
+#define OWN_AUTHORITIES_PATH "/etc/bulkhead/ca-host.crt"
+
+static const int host_port_families[] = { AF_INET, AF_INET6 };
+
+struct host_port {
+    uint16_t port;
+    int fds[ARRAY_LEN(host_port_families)]; /* -1 where the sandbox cannot have it */
+};
+
+struct network_link {
+    TAILQ_ENTRY(network_link) entry;
+    struct network_workspace *workspace;
+    int netns_fd;
+    uint32_t address;
+    bool attached;
+
+    char *id;
+    struct strv names;
+    char *egress;
+    bool own_grants;
+    uint16_t own_port;
+
+    char *granted_egress;
+    struct host_port *host_ports;
+    size_t host_port_count;
+};
+
+struct network_workspace {
+    TAILQ_ENTRY(network_workspace) entry;
+    struct network *network;
+    uint32_t slot;
+    struct segment *segment;
+    TAILQ_HEAD(, network_link) links;
+};
+
+struct network {
+    TAILQ_HEAD(, network_workspace) workspaces;
+    struct segment *spare;
+    int gateway_fd;
+    struct strv gateway_environment;
+
+    struct trust trust;
+    struct network_file files[4];
+    struct strv sandbox_environment;
+};
+
+DEFINE_CLEANUP(struct network *, network_free)
+DEFINE_CLEANUP(struct network_link *, network_release)
+
+/* An order that cannot be delivered is no error: a gateway that misses one is cut off, which makes
+ * it exit, and its successor is told everything. Until then nothing gets out. */
+static void send_order(struct network *network, struct msg *order)
+{
+    const int r = network->gateway_fd < 0 ? 0 : msg_send(network->gateway_fd, order);
+
+    if (r < 0) {
+        if (r != -EPIPE && r != -ECONNRESET)
+            log_error("replacing the gateway, which missed an order: %s", strerror(-r));
+        shutdown(network->gateway_fd, SHUT_RDWR);
+        fd_close(&network->gateway_fd);
+    }
+    msg_done(order);
+}
+
+static void lend_fd(struct msg *order, int fd)
+{
+    const int copy = fcntl(fd, F_DUPFD_CLOEXEC, 0);
+
+    if (copy < 0)
+        order->bad = true;
+    else
+        msg_put_fd(order, copy);
+}
+
+static struct msg start_link_order(const struct network_link *link, enum gateway_order type)
+{
+    struct msg order = { .type = type };
+
+    msg_put_u32(&order, link->workspace->slot);
+    msg_put_u32(&order, link->address);
+    return order;
+}
+
+static void announce_workspace(const struct network_workspace *workspace)
+{
+    struct msg order = { .type = ORDER_SERVE_WORKSPACE };
+
+    msg_put_u32(&order, workspace->slot);
+    lend_fd(&order, workspace->segment->relay_fd);
+    lend_fd(&order, workspace->segment->dns_fd);
+    send_order(workspace->network, &order);
+}
+
+static void announce_link(const struct network_link *link)
+{
+    struct network *network = link->workspace->network;
+    uint16_t ports[NETWORK_HOST_PORTS_MAX];
+
+    for (size_t i = 0; i < link->host_port_count; i++)
+        ports[i] = link->host_ports[i].port;
+
+    struct msg order = start_link_order(link, ORDER_SET_SANDBOX);
+    msg_put_str(&order, link->id);
+    msg_put_strv(&order, &link->names);
+    msg_put_str(&order, link->egress);
+    msg_put_str(&order, link->granted_egress);
+    msg_put_bytes(&order, ports, link->host_port_count * sizeof(ports[0]));
+    send_order(network, &order);
+
+    for (size_t i = 0; i < link->host_port_count; i++) {
+        for (size_t j = 0; j < ARRAY_LEN(host_port_families); j++) {
+            if (link->host_ports[i].fds[j] < 0)
+                continue;
+            order = start_link_order(link, ORDER_SERVE_HOST_PORT);
+            msg_put_u32(&order, ports[i]);
+            lend_fd(&order, link->host_ports[i].fds[j]);
+            send_order(network, &order);
+        }
+    }
+}
+
+static int prepare_sandbox_files(struct network *network, struct error *err)
+{
+    static const char *const variables[] = {
+        "SSL_CERT_FILE=" ALL_AUTHORITIES_PATH,       "REQUESTS_CA_BUNDLE=" ALL_AUTHORITIES_PATH,
+        "CURL_CA_BUNDLE=" ALL_AUTHORITIES_PATH,      "GIT_SSL_CAINFO=" ALL_AUTHORITIES_PATH,
+        "NODE_EXTRA_CA_CERTS=" OWN_AUTHORITIES_PATH, "DENO_CERT=" OWN_AUTHORITIES_PATH,
+    };
+
+    network->files[0] =
+        (struct network_file){ "/etc/resolv.conf", "nameserver " PLAN_GATEWAY_TEXT "\n" };
+    if (trust_load(&network->trust, err) < 0)
+        return error_wrap(err, "read the host's certificate authorities");
+    if (network->trust.own.len == 0)
+        return 0;
+
+    network->files[1] = (struct network_file){ ALL_AUTHORITIES_PATH, network->trust.all.data };
+    network->files[2] = (struct network_file){ OWN_AUTHORITIES_PATH, network->trust.own.data };
+    for (size_t i = 0; i < ARRAY_LEN(variables); i++)
+        if (strv_add(&network->sandbox_environment, variables[i]) < 0)
+            return error_oom(err);
+    return 0;
+}
+
+int network_open(const char *const *hidden, struct network **ret, struct error *err)
+{
+    CLEANUP(gateway_options_done) struct gateway_options options = { 0 };
+    if (gateway_options_load(&options, err) < 0)
+        return error_code(err);
+
+    CLEANUP(network_freep) struct network *network = calloc(1, sizeof(*network));
+    if (!network)
+        return error_oom(err);
+    TAILQ_INIT(&network->workspaces);
+    network->gateway_fd = -1;
+
+    if (gateway_options_export(&network->gateway_environment) < 0)
+        return error_oom(err);
+    for (size_t i = 0; hidden && hidden[i]; i++)
+        if (strv_addf(&network->gateway_environment, GATEWAY_HIDE_VARIABLE "%zu=%s", i, hidden[i]) <
+            0)
+            return error_oom(err);
+    if (prepare_sandbox_files(network, err) < 0)
+        return error_code(err);
+
+    *ret = take_ptr(network);
+    return 0;
+}
+
+void network_free(struct network *network)
+{
+    if (!network)
+        return;
+
+    fd_close(&network->gateway_fd);
+    while (!TAILQ_EMPTY(&network->workspaces))
+        network_release(TAILQ_FIRST(&TAILQ_FIRST(&network->workspaces)->links));
+    segment_free(network->spare);
+    strv_done(&network->gateway_environment);
+    strv_done(&network->sandbox_environment);
+    trust_done(&network->trust);
+    free(network);
+}
+
+static char *const *items_or_none(const struct strv *list)
+{
+    static char *const none[] = { NULL };
+    return list->items ? list->items : none;
+}
+
+char *const *network_gateway_environment(const struct network *network)
+{
+    return items_or_none(&network->gateway_environment);
+}
+
+char *const *network_sandbox_environment(const struct network *network)
+{
+    return items_or_none(&network->sandbox_environment);
+}
+
+const struct network_file *network_sandbox_files(const struct network *network)
+{
+    return network->files;
+}
+
+int network_connect_gateway(struct network *network, struct error *err)
+{
+    int fds[2];
+
+    if (msg_socketpair(fds, err) < 0)
+        return error_wrap(err, "connect the gateway");
+
+    AUTO_CLOSE int ours = fds[0], theirs = fds[1];
+    if (setsockopt(ours, SOL_SOCKET, SO_SNDTIMEO, TIMEVAL_MS(GATEWAY_PATIENCE_MS),
+                   sizeof(struct timeval)) < 0 ||
+        shutdown(ours, SHUT_RD) < 0)
+        return error_set(err, errno, "connect the gateway");
+
+    fd_close(&network->gateway_fd);
+    network->gateway_fd = take_fd(&ours);
+    return take_fd(&theirs);
+}
+
+int network_replay(struct network *network, struct error *err)
+{
+    struct network_workspace *workspace;
+    struct network_link *link;
+
+    /* Sandboxes come first, or the connections that have queued up would be from strangers. */
+    TAILQ_FOREACH(workspace, &network->workspaces, entry) {
+        TAILQ_FOREACH(link, &workspace->links, entry)
+            if (link->attached)
+                announce_link(link);
+        announce_workspace(workspace);
+    }
+    return network->gateway_fd < 0 ? error_say(err, EPIPE, "the gateway takes no orders") : 0;
+}
+
+int network_prepare(struct network *network, struct error *err)
+{
+    if (!network->spare && segment_new(&network->spare, err) < 0)
+        return error_wrap(err, "make a workspace's network");
+    return 0;
+}
+
+static struct network_workspace *find_workspace(const struct network *network, uint32_t slot)
+{
+    struct network_workspace *workspace;
+
+    TAILQ_FOREACH(workspace, &network->workspaces, entry)
+        if (workspace->slot == slot)
+            break;
+    return workspace;
+}
+
+/* Puts a link into its workspace, which is made if this is its first. */
+static int enrol_link(struct network *network, uint32_t slot, struct network_link *link,
+                      struct error *err)
+{
+    struct network_workspace *workspace = find_workspace(network, slot);
+
+    if (!workspace) {
+        if (network_prepare(network, err) < 0)
+            return error_code(err);
+        workspace = calloc(1, sizeof(*workspace));
+        if (!workspace)
+            return error_oom(err);
+        workspace->network = network;
+        workspace->slot = slot;
+        workspace->segment = take_ptr(network->spare);
+        TAILQ_INIT(&workspace->links);
+        TAILQ_INSERT_HEAD(&network->workspaces, workspace, entry);
+        announce_workspace(workspace);
+    }
+
+    link->workspace = workspace;
+    TAILQ_INSERT_TAIL(&workspace->links, link, entry);
+    return 0;
+}
+
+static void remove_workspace(struct network_workspace *workspace)
+{
+    struct msg order = { .type = ORDER_FORGET_WORKSPACE };
+
+    msg_put_u32(&order, workspace->slot);
+    send_order(workspace->network, &order);
+    TAILQ_REMOVE(&workspace->network->workspaces, workspace, entry);
+    segment_free(workspace->segment);
+    free(workspace);
+}
+
+static void close_host_ports(struct network_link *link)
+{
+    for (size_t i = 0; i < link->host_port_count; i++)
+        for (size_t j = 0; j < ARRAY_LEN(host_port_families); j++)
+            if (link->host_ports[i].fds[j] >= 0) {
+                /* The gateway has a copy, which must not keep the port from being used again. */
+                shutdown(link->host_ports[i].fds[j], SHUT_RDWR);
+                fd_close(&link->host_ports[i].fds[j]);
+            }
+    free(take_ptr(link->host_ports));
+    link->host_port_count = 0;
+}
+
+/* Returns the link's listener for this port, a new one if it has none, or a negative errno. */
+static int take_listener(struct network_link *link, uint16_t port, size_t family, struct error *err)
+{
+    for (size_t i = 0; i < link->host_port_count; i++)
+        if (link->host_ports[i].port == port && link->host_ports[i].fds[family] >= 0)
+            return take_fd(&link->host_ports[i].fds[family]);
+
+    if (port == link->own_port)
+        return -EADDRINUSE;
+    return segment_listen_in_sandbox(link->netns_fd, host_port_families[family], port, err);
+}
+
+/* Whatever fails here, nothing that was revoked stays in force. */
+static int apply_grants(struct network_link *link, const struct network_grants *grants,
+                        struct error *err)
+{
+    const size_t count = grants->host_port_count;
+    struct host_port *ports = calloc(count + 1, sizeof(*ports));
+    int r = 0;
+
+    free(link->granted_egress);
+    link->granted_egress = strdup(grants->egress ? grants->egress : "none");
+    if (!ports || !link->granted_egress)
+        r = error_oom(err);
+    if (count > NETWORK_HOST_PORTS_MAX) {
+        r = error_say(err, E2BIG, "a workspace may have %d host ports", NETWORK_HOST_PORTS_MAX);
+        free(take_ptr(ports));
+    }
+
+    for (size_t i = 0; ports && i < count; i++) {
+        ports[i].port = grants->host_ports[i];
+        for (size_t family = 0; family < ARRAY_LEN(host_port_families); family++) {
+            struct error why;
+            const int fd = take_listener(link, ports[i].port, family, &why);
+            ports[i].fds[family] = MAX(fd, -1);
+            /* The server's own port stays its own, and a host need not have IPv6. */
+            if (fd < 0 && fd != -EADDRINUSE && fd != -EAFNOSUPPORT && fd != -EADDRNOTAVAIL) {
+                *err = why;
+                r = fd;
+            }
+        }
+    }
+
+    close_host_ports(link);
+    link->host_ports = ports;
+    link->host_port_count = ports ? count : 0;
+    return r;
+}
+
+static int describe_link(struct network_link *link, const struct network_request *request)
+{
+    link->netns_fd = request->netns_fd;
+    link->own_grants = request->own_grants;
+    link->own_port = request->own_port;
+
+    /* To the gateway, an empty policy means that the instance has none of its own. */
+    if (str_set(&link->id, request->id) < 0 ||
+        str_set(&link->egress, streq(request->egress, "") ? "none" : request->egress) < 0)
+        return -ENOMEM;
+    for (const char *const *name = request->names; name && *name; name++)
+        if (strlen(*name) <= NAME_LENGTH_MAX && strv_add(&link->names, *name) < 0)
+            return -ENOMEM;
+    return 0;
+}
+
+int network_attach(struct network *network, const struct network_request *request,
+                   struct network_link **ret, struct error *err)
+{
+    CLEANUP(network_releasep) struct network_link *link = calloc(1, sizeof(*link));
+    if (!link || describe_link(link, request) < 0)
+        return error_oom(err);
+
+    if (enrol_link(network, request->workspace, link, err) < 0)
+        return error_code(err);
+    if (segment_join(link->workspace->segment, link->netns_fd, &link->address, err) < 0 ||
+        apply_grants(link, &request->grants, err) < 0)
+        return error_wrap(err, "join the workspace's network");
+
+    link->attached = true;
+    announce_link(link);
+    *ret = take_ptr(link);
+    return 0;
+}
+
+uint32_t network_link_address(const struct network_link *link)
+{
+    return link->address;
+}
+
+void network_detach(struct network_link *link)
+{
+    if (!link)
+        return;
+
+    if (link->attached) {
+        struct msg order = start_link_order(link, ORDER_FORGET_SANDBOX);
+        send_order(link->workspace->network, &order);
+        link->attached = false;
+    }
+    close_host_ports(link);
+}
+
+void network_release(struct network_link *link)
+{
+    if (!link)
+        return;
+
+    network_detach(link);
+    if (link->workspace) {
+        if (link->address)
+            segment_leave(link->workspace->segment, link->address);
+        TAILQ_REMOVE(&link->workspace->links, link, entry);
+        if (TAILQ_EMPTY(&link->workspace->links))
+            remove_workspace(link->workspace);
+    }
+    free(link->id);
+    strv_done(&link->names);
+    free(link->egress);
+    free(link->granted_egress);
+    free(link);
+}
+
+int network_set_grants(struct network *network, uint32_t slot, const struct network_grants *grants,
+                       struct error *err)
+{
+    struct network_workspace *workspace = find_workspace(network, slot);
+    struct network_link *link;
+    int r = 0;
+
+    if (!workspace)
+        return 0;
+
+    TAILQ_FOREACH(link, &workspace->links, entry) {
+        if (!link->attached || link->own_grants)
+            continue;
+        if (apply_grants(link, grants, err) < 0)
+            r = error_wrap(err, "apply the workspace's grants");
+        announce_link(link);
+    }
+    return r;
+}

@@ -1,0 +1,28 @@
+/* The gateway's messages (base/msg.h). Each begins with its workspace's slot, as a u32.
+ * Nothing is answered, and the gateway can send the launcher nothing at all. */
+#pragma once
+
+/* From the launcher. A sandbox is known by its address, a u32 that follows the slot. */
+enum gateway_order {
+    /* fd of the relay's listener, fd of the name server */
+    ORDER_SERVE_WORKSPACE = 1,
+    ORDER_FORGET_WORKSPACE,
+    /* address, str id, strv names, str own policy ("" for none of its own), str granted policy,
+     * bytes of u16 host ports. For a known address, only the grants are taken. */
+    ORDER_SET_SANDBOX,
+    /* address, u32 host port, fd of a listener on the sandbox's loopback */
+    ORDER_SERVE_HOST_PORT,
+    /* address */
+    ORDER_FORGET_SANDBOX,
+};
+
+/* To the manager. The gateway handles tenants' packets, so these are checked like any input. */
+enum gateway_report {
+    /* str id of the sandbox, str line for its log */
+    REPORT_NOTE = 1,
+    /* u64 connections, u64 denials: both since the last such report */
+    REPORT_COUNTS,
+};
+
+/* In the gateway's environment, followed by a number: a directory that it must hide. */
+#define GATEWAY_HIDE_VARIABLE "BULKHEAD_GATEWAY_HIDE_"

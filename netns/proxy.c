@@ -1,0 +1,180 @@
+#include "netns/proxy.h"
+
+#include <strings.h>
+
+#include "base/str.h"
+#include "base/units.h"
+
+#define URL_FORM "write it as http://[USER:PASSWORD@]HOST:PORT"
+
+static int hex_value(char c)
+{
+    static const char digits[] = "0123456789abcdef";
+    const char *found = c ? strchr(digits, c >= 'A' && c <= 'F' ? c - 'A' + 'a' : c) : NULL;
+    return found ? (int)(found - digits) : -1;
+}
+
+/* Decodes in place, and returns the new length. A stray '%' stands for itself. */
+static size_t percent_decode(char *text)
+{
+    size_t length = 0;
+
+    for (const char *at = text; *at; length++) {
+        if (at[0] == '%' && hex_value(at[1]) >= 0 && hex_value(at[2]) >= 0) {
+            text[length] = (char)(hex_value(at[1]) * 16 + hex_value(at[2]));
+            at += 3;
+        } else {
+            text[length] = *at++;
+        }
+    }
+    return length;
+}
+
+static char *base64_encode(const char *data, size_t length)
+{
+    static const char digits[] = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
+
+    char *text = calloc((length + 2) / 3 * 4 + 1, 1);
+    for (size_t in = 0, out = 0; text && in < length; in += 3) {
+        uint32_t group = 0;
+        for (size_t i = 0; i < 3; i++)
+            group = group << 8 | (in + i < length ? (uint8_t)data[in + i] : 0);
+        for (size_t i = 0; i < 4; i++)
+            text[out++] = (char)(in + i <= length ? digits[group >> (18 - 6 * i) & 0x3f] : '=');
+    }
+    return text;
+}
+
+/* `user` has room for one more byte, where the '@' stood. */
+static char *encode_credentials(char *user)
+{
+    const bool has_password = strchr(user, ':') != NULL;
+    size_t length = percent_decode(user);
+
+    if (!has_password)
+        user[length++] = ':';
+    return base64_encode(user, length);
+}
+
+static int parse_authority(char *host, struct proxy *proxy, struct error *err)
+{
+    struct address address;
+    uint64_t port = 80;
+
+    host[strcspn(host, "/")] = '\0';
+    char *colon = strrchr(host, ':');
+    if (colon && !strchr(colon, ']')) {
+        *colon = '\0';
+        if (parse_uint(colon + 1, 1, UINT16_MAX, &port, err) < 0)
+            return error_say(err, EINVAL, "its port is not from 1 to 65535; " URL_FORM);
+    }
+    if (host[0] == '[' && str_ends_with(host, "]")) {
+        host++;
+        host[strlen(host) - 1] = '\0';
+    }
+
+    if (address_parse(host, &address))
+        address_format(&address, proxy->host);
+    else if (!name_normalise(host, strlen(host), proxy->host))
+        return error_say(err, EINVAL, "its host is not a name or an address; " URL_FORM);
+    proxy->port = (uint16_t)port;
+    return 0;
+}
+
+int proxy_parse(const char *url, const char *no_proxy, struct proxy *proxy, struct error *err)
+{
+    if (str_empty(url))
+        return 0;
+
+    AUTO_FREE char *copy = strdup(url);
+    if (!copy || strv_split(&proxy->exceptions, no_proxy ? no_proxy : "", ", \t") < 0)
+        return error_oom(err);
+
+    char *rest = str_trim(copy);
+    if (strncasecmp(rest, "http://", strlen("http://")) == 0)
+        rest += strlen("http://");
+    else if (strstr(rest, "://"))
+        return error_say(err, EINVAL,
+                         "only a proxy that speaks plain HTTP is supported; " URL_FORM);
+
+    char *at = strrchr(rest, '@');
+    if (at) {
+        *at = '\0';
+        proxy->credentials = encode_credentials(rest);
+        explicit_bzero(rest, (size_t)(at - rest));
+        if (!proxy->credentials)
+            return error_oom(err);
+        rest = at + 1;
+    }
+    return parse_authority(rest, proxy, err);
+}
+
+void proxy_done(struct proxy *proxy)
+{
+    str_wipe(proxy->credentials);
+    strv_done(&proxy->exceptions);
+    *proxy = (struct proxy){ 0 };
+}
+
+bool proxy_takes_name(const struct proxy *proxy, const char *name)
+{
+    char domain[NAME_LENGTH_MAX + 1];
+
+    /* A bare name, and localhost above all, would mean a machine beside the proxy. */
+    if (proxy->port == 0 || !strchr(name, '.') || name_is_below(name, "localhost"))
+        return false;
+
+    STRV_FOREACH(exception, &proxy->exceptions) {
+        const char *start = exception + strspn(exception, "*.");
+        if (streq(exception, "*") ||
+            (name_normalise(start, strcspn(start, ":"), domain) && name_is_within(name, domain)))
+            return false;
+    }
+    return true;
+}
+
+bool proxy_takes_address(const struct proxy *proxy, const struct address *address)
+{
+    struct address_range range;
+
+    if (proxy->port == 0)
+        return false;
+
+    STRV_FOREACH(exception, &proxy->exceptions) {
+        if (streq(exception, "*") ||
+            (address_range_parse(exception, &range) && address_range_contains(&range, address)))
+            return false;
+    }
+    return true;
+}
+
+void proxy_write_request(const struct proxy *proxy, const char *authority, struct buf *out)
+{
+    buf_addf(out, "CONNECT %s HTTP/1.1\r\nHost: %s\r\n", authority, authority);
+    if (proxy->credentials)
+        buf_addf(out, "Proxy-Authorization: Basic %s\r\n", proxy->credentials);
+    buf_add_str(out, "\r\n");
+}
+
+int proxy_read_answer(const char *text, size_t length, unsigned *ret_status)
+{
+    static const char shape[] = "HTTP/1.# ###";
+    const size_t status_at = strlen("HTTP/1.# ");
+    unsigned status = 0;
+
+    for (size_t i = 0; i < MIN(length, strlen(shape)); i++) {
+        if (shape[i] == '#' ? text[i] < '0' || text[i] > '9' : text[i] != shape[i])
+            return -EPROTO;
+        if (i >= status_at)
+            status = status * 10 + (unsigned)(text[i] - '0');
+    }
+
+    for (size_t i = strlen(shape) + 1; i < length; i++) {
+        if (text[i] == '\n' &&
+            (text[i - 1] == '\n' || (text[i - 1] == '\r' && text[i - 2] == '\n'))) {
+            *ret_status = status;
+            return (int)i + 1;
+        }
+    }
+    return 0;
+}
