@@ -21,3 +21,29 @@ netns_lib = static_library('netns', files(
 netns_dep = declare_dependency(link_with: netns_lib, dependencies: netns_deps)
 
 test_deps += netns_dep
+
+gateway_deps = [
+  netns_dep,
+  libevent_dep,
+  dependency('libcares'),
+  dependency('libcap'),
+  dependency('libseccomp'),
+]
+gateway_lib = static_library('gateway_parts', files(
+  'gateway/confine.c',
+  'gateway/connection.c',
+  'gateway/dial.c',
+  'gateway/dns.c',
+  'gateway/dns_message.c',
+  'gateway/lease.c',
+  'gateway/registry.c',
+  'gateway/relay.c',
+  'gateway/report.c',
+  'gateway/resolver.c',
+), dependencies: gateway_deps)
+gateway_dep = declare_dependency(link_with: gateway_lib, dependencies: gateway_deps)
+
+gateway_program = executable('gateway', 'gateway/main.c', dependencies: gateway_dep,
+  install: true, install_dir: libexec_dir)
+
+test_deps += gateway_dep

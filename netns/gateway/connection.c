@@ -1,0 +1,384 @@
+#include "netns/gateway/connection.h"
+
+#include <inttypes.h>
+#include <linux/netfilter_ipv4.h>
+
+#include "base/fd.h"
+#include "base/str.h"
+#include "netns/gateway/dial.h"
+#include "netns/gateway/dns.h"
+#include "netns/gateway/registry.h"
+#include "netns/gateway/relay.h"
+#include "netns/gateway/report.h"
+#include "netns/host.h"
+
+/* Socket buffers are the host's memory, outside the workspace's cgroup. A few connections at a time
+ * get buffers that grow, as a fast transfer over a long path needs; the others get fixed ones. */
+#define ROOMY_CONNECTIONS_MAX 16
+#define TIGHT_BUFFER_BYTES (64 * KIB)
+
+#define TARGET_TEXT_MAX (NAME_LENGTH_MAX + sizeof(":65535 ()") + ADDRESS_TEXT_MAX)
+
+struct connection {
+    LIST_ENTRY(connection) entry;
+    struct client *client;
+    struct egress_target target; /* owns its name */
+    bool to_host_port;
+    bool roomy;
+    int inner_fd, outer_fd;
+    struct dial *dial;
+    struct relay *relay;
+};
+
+static void reset_socket(int *fd)
+{
+    const struct linger at_once = { .l_onoff = 1, .l_linger = 0 };
+
+    if (*fd >= 0)
+        setsockopt(*fd, SOL_SOCKET, SO_LINGER, &at_once, sizeof(at_once));
+    fd_close(fd);
+}
+#define AUTO_RESET CLEANUP(reset_socket)
+
+static void free_connection(struct connection *connection, bool broken)
+{
+    struct tenant *tenant = connection->client->tenant;
+
+    dial_cancel(connection->dial);
+    relay_free(connection->relay);
+    (broken ? reset_socket : fd_close)(&connection->inner_fd);
+    (broken ? reset_socket : fd_close)(&connection->outer_fd);
+
+    tenant->roomy_count -= connection->roomy;
+    tenant->connection_count--;
+    tenant->gateway->connection_count--;
+    LIST_REMOVE(connection, entry);
+    free((char *)connection->target.name);
+    free(connection);
+}
+
+static const char *describe(const struct egress_target *target, char text[static TARGET_TEXT_MAX])
+{
+    char address[ADDRESS_TEXT_MAX];
+
+    if (!target->name)
+        return address_format_endpoint(&target->address, target->port, text);
+    if (target->name_only)
+        snprintf(text, TARGET_TEXT_MAX, "%s:%u", target->name, target->port);
+    else
+        snprintf(text, TARGET_TEXT_MAX, "%s:%u (%s)", target->name, target->port,
+                 address_format(&target->address, address));
+    return text;
+}
+
+static void deny(struct client *client, const struct egress_target *target, const char *reason)
+{
+    char text[TARGET_TEXT_MAX];
+
+    report_denial(client, describe(target, text), reason);
+}
+
+static void deny_by_policy(struct client *client, const struct egress_target *target,
+                           enum egress_verdict verdict)
+{
+    char reason[256];
+
+    if (verdict == EGRESS_NOT_WISHED)
+        str_copy(reason, sizeof(reason), "it is not in the instance's `egress`");
+    else if (verdict == EGRESS_NOT_GRANTED)
+        str_copy(reason, sizeof(reason),
+                 "it is not granted to the workspace (`bulkhead workspace set --egress`)");
+    else if (target->kind == ADDRESS_UNUSABLE)
+        str_copy(reason, sizeof(reason),
+                 "it is a reserved address; if a name had it, look the name up again");
+    else
+        snprintf(reason, sizeof(reason),
+                 "it is %s, which only the operator can grant (`bulkhead workspace set %s`)",
+                 address_kind_text(target->kind),
+                 target->kind == ADDRESS_LOOPBACK ? "--host-port" : "--egress");
+    deny(client, target, reason);
+}
+
+static void deny_host_port(struct client *client, const struct egress_target *target)
+{
+    deny(client, target,
+         "this port of the host is not granted (`bulkhead workspace set --host-port`)");
+}
+
+static enum egress_verdict judge(const struct client *client, const struct egress_target *target)
+{
+    /* The host's loopback is reached through host ports alone, whatever counts as public. */
+    if (target->kind == ADDRESS_LOOPBACK)
+        return EGRESS_NOT_PUBLIC;
+    return egress_judge(client->has_wish ? &client->wish : NULL, &client->grant,
+                        &client->tenant->gateway->options.public_ranges, target);
+}
+
+static struct egress_target target_from_lease(const struct client *client,
+                                              const struct lease *lease, uint16_t port)
+{
+    return (struct egress_target){
+        .address = lease->address,
+        .kind = lease->name_only ? ADDRESS_PUBLIC
+                                 : host_classify(client->tenant->gateway->routes, &lease->address),
+        .port = port,
+        .name = lease->name,
+        .name_only = lease->name_only,
+    };
+}
+
+/* Works out what the sandbox means by an address. Several names may share it, and any that the
+ * policies admit will do. A denial is described by the name that was looked up last. */
+static enum egress_verdict choose_target(struct client *client, uint32_t shown, uint16_t port,
+                                         struct egress_target *ret)
+{
+    enum egress_verdict verdict = EGRESS_NOT_PUBLIC;
+    bool leased = false;
+    struct lease *lease;
+
+    TAILQ_FOREACH(lease, &client->leases.list, entry) {
+        if (lease->shown != shown)
+            continue;
+        if (!leased) {
+            *ret = target_from_lease(client, lease, port);
+            verdict = judge(client, ret);
+            leased = true;
+        }
+
+        /* Leases that show the same address also dial the same one. */
+        struct egress_target other = *ret;
+        other.name = lease->name;
+        if (verdict == EGRESS_ALLOWED || judge(client, &other) == EGRESS_ALLOWED) {
+            leases_touch(&client->leases, lease);
+            *ret = other;
+            return EGRESS_ALLOWED;
+        }
+    }
+    if (leased)
+        return verdict;
+
+    *ret = (struct egress_target){ .address = address_from_ipv4(shown), .port = port };
+    ret->kind = host_classify(client->tenant->gateway->routes, &ret->address);
+    return judge(client, ret);
+}
+
+/* Adds the name's other addresses, as far as the policies admit each. */
+static void add_fallbacks(const struct client *client, const struct egress_target *target,
+                          struct dial_request *request)
+{
+    const struct lease *lease;
+    size_t judged = 0;
+
+    TAILQ_FOREACH(lease, &client->leases.list, entry) {
+        if (request->address_count == DIAL_ADDRESSES_MAX || judged == 2 * DIAL_ADDRESSES_MAX)
+            break;
+        if (!streq(lease->name, target->name) || address_equal(&lease->address, &target->address))
+            continue;
+
+        const struct egress_target other = target_from_lease(client, lease, target->port);
+        if (!other.name_only && judge(client, &other) == EGRESS_ALLOWED)
+            request->addresses[request->address_count++] = other.address;
+        judged++;
+    }
+}
+
+/* One workspace may not take more than half of what the others have left. */
+static bool has_room(struct client *client, const struct egress_target *target)
+{
+    const struct tenant *tenant = client->tenant;
+    const struct gateway *gateway = tenant->gateway;
+    char reason[256];
+
+    if (tenant->connection_count >= gateway->options.connections_max)
+        snprintf(reason, sizeof(reason),
+                 "the workspace has its %" PRIu64 " connections open (BULKHEAD_EGRESS_CONNECTIONS)",
+                 gateway->options.connections_max);
+    else if (gateway->connection_count + tenant->connection_count >= gateway->connections_max)
+        str_copy(reason, sizeof(reason),
+                 "the gateway is short of file descriptors; raise the hard limit (LimitNOFILE=)");
+    else
+        return true;
+
+    deny(client, target, reason);
+    return false;
+}
+
+static void on_relayed(void *userdata, bool broken)
+{
+    free_connection(userdata, broken);
+}
+
+static void on_dialled(void *userdata, int fd, const struct error *err)
+{
+    struct connection *connection = userdata;
+    struct tenant *tenant = connection->client->tenant;
+    char text[TARGET_TEXT_MAX];
+
+    connection->dial = NULL;
+    if (fd < 0) {
+        report_note(connection->client, "cannot connect to %s: %s",
+                    describe(&connection->target, text), err->text);
+        free_connection(connection, true);
+        return;
+    }
+
+    report_connection(tenant);
+    connection->outer_fd = fd;
+    connection->relay =
+        relay_new(tenant->gateway->base, connection->inner_fd, fd, on_relayed, connection);
+    if (!connection->relay)
+        free_connection(connection, true);
+}
+
+/* Takes *fd over, unless it fails early. */
+static void open_connection(struct client *client, int *fd, const struct egress_target *target,
+                            bool to_host_port, struct dial_request *request)
+{
+    struct tenant *tenant = client->tenant;
+
+    if (!has_room(client, target))
+        return;
+    AUTO_FREE char *name = target->name ? strdup(target->name) : NULL;
+    struct connection *connection = name || !target->name ? malloc(sizeof(*connection)) : NULL;
+    if (!connection)
+        return;
+
+    *connection = (struct connection){
+        .client = client,
+        .target = *target,
+        .to_host_port = to_host_port,
+        .roomy = tenant->roomy_count < ROOMY_CONNECTIONS_MAX,
+        .inner_fd = take_fd(fd),
+        .outer_fd = -1,
+    };
+    connection->target.name = take_ptr(name);
+    LIST_INSERT_HEAD(&client->connections, connection, entry);
+    tenant->roomy_count += connection->roomy;
+    tenant->connection_count++;
+    tenant->gateway->connection_count++;
+
+    request->port = target->port;
+    request->buffer_bytes = connection->roomy ? 0 : TIGHT_BUFFER_BYTES;
+    dial_tune_socket(connection->inner_fd, request->buffer_bytes);
+    connection->dial = dial_start(tenant->gateway, request, on_dialled, connection);
+    if (!connection->dial)
+        free_connection(connection, true);
+}
+
+static void open_to_host_port(struct client *client, int *fd, uint16_t port)
+{
+    const struct egress_target target = {
+        .port = port,
+        .name = "host.docker.internal",
+        .name_only = true,
+    };
+    struct dial_request request = {
+        .addresses = { address_from_ipv4(INADDR_LOOPBACK), { { [15] = 1 } } },
+        .address_count = 2,
+    };
+
+    if (registry_has_host_port(client, port))
+        open_connection(client, fd, &target, true, &request);
+    else
+        deny_host_port(client, &target);
+}
+
+static void open_to_outside(struct client *client, int *fd, uint32_t shown, uint16_t port)
+{
+    const struct proxy *proxy = &client->tenant->gateway->options.proxy;
+    struct egress_target target;
+    char authority[TARGET_TEXT_MAX];
+
+    const enum egress_verdict verdict = choose_target(client, shown, port, &target);
+    if (verdict != EGRESS_ALLOWED) {
+        deny_by_policy(client, &target, verdict);
+        return;
+    }
+
+    /* A name that has an address here was exempt from the proxy, and private networks are local. */
+    struct dial_request request = { .addresses = { target.address }, .address_count = 1 };
+    if (target.name_only || (!target.name && target.kind == ADDRESS_PUBLIC &&
+                             proxy_takes_address(proxy, &target.address)))
+        request.tunnel = describe(&target, authority);
+    else if (target.name)
+        add_fallbacks(client, &target, &request);
+    open_connection(client, fd, &target, false, &request);
+}
+
+/* With no descriptor left, a waiting connection would signal for ever. The spare one lets us
+ * refuse it. */
+static int accept_one(struct gateway *gateway, int listener_fd, struct sockaddr_in *ret_source)
+{
+    socklen_t size = sizeof(*ret_source);
+
+    const int fd = accept4(listener_fd, (struct sockaddr *)ret_source, ret_source ? &size : NULL,
+                           SOCK_NONBLOCK | SOCK_CLOEXEC);
+    if (fd >= 0)
+        return fd;
+
+    const int code = errno;
+    if (code == EMFILE || code == ENFILE) {
+        fd_close(&gateway->spare_fd);
+        int refused = accept4(listener_fd, NULL, NULL, SOCK_CLOEXEC);
+        reset_socket(&refused);
+        gateway->spare_fd = fcntl(NETWORK_GATEWAY_FD_REPORT, F_DUPFD_CLOEXEC, 0);
+    }
+    return -code;
+}
+
+void connection_accept_redirected(struct tenant *tenant, int listener_fd)
+{
+    struct sockaddr_in source = { 0 }, original;
+    socklen_t size = sizeof(original);
+
+    AUTO_RESET int fd = accept_one(tenant->gateway, listener_fd, &source);
+    if (fd < 0 || getsockopt(fd, SOL_IP, SO_ORIGINAL_DST, &original, &size) < 0)
+        return;
+    struct client *client = registry_identify(tenant, &source);
+    if (!client)
+        return;
+
+    const uint32_t shown = ntohl(original.sin_addr.s_addr);
+    const uint16_t port = ntohs(original.sin_port);
+    if (shown != PLAN_GATEWAY) {
+        open_to_outside(client, &fd, shown, port);
+    } else if (port != PLAN_DNS_PORT) {
+        open_to_host_port(client, &fd, port);
+    } else if (has_room(client,
+                        &(struct egress_target){ address_from_ipv4(shown), .port = port })) {
+        dial_tune_socket(fd, TIGHT_BUFFER_BYTES);
+        dns_serve_stream(client, take_fd(&fd));
+    }
+}
+
+int connection_accept_host_port(struct client *client, int listener_fd, uint16_t port)
+{
+    AUTO_RESET int fd = accept_one(client->tenant->gateway, listener_fd, NULL);
+    if (fd < 0)
+        return fd;
+    open_to_host_port(client, &fd, port);
+    return 0;
+}
+
+void connection_review_all(struct client *client)
+{
+    struct connection *next;
+
+    for (struct connection *connection = LIST_FIRST(&client->connections); connection;
+         connection = next) {
+        const struct egress_target *target = &connection->target;
+        next = LIST_NEXT(connection, entry);
+
+        if (connection->to_host_port ? registry_has_host_port(client, target->port)
+                                     : judge(client, target) == EGRESS_ALLOWED)
+            continue;
+        deny(client, target, "its grant was withdrawn, so the connection is closed");
+        free_connection(connection, true);
+    }
+}
+
+void connection_drop_all(struct client *client)
+{
+    while (!LIST_EMPTY(&client->connections))
+        free_connection(LIST_FIRST(&client->connections), true);
+}
