@@ -120,3 +120,15 @@ MUST_USE int sandbox_check_target(const char *target, struct error *err);
 MUST_USE int sandbox_check_volume_name(const char *name, struct error *err);
 
 bool sandbox_key_is_valid(const char *key);
+
+/* What the fields come to, once their defaults are applied. */
+
+const char *sandbox_home(const struct sandbox_config *config);
+const char *sandbox_user_name(const struct sandbox_config *config);
+
+/* The first name if it is fit for a host name, or else the start of the key. Returns `out`. */
+enum { SANDBOX_HOSTNAME_SIZE = 64 };
+const char *sandbox_hostname(const struct sandbox_config *config, char out[SANDBOX_HOSTNAME_SIZE]);
+
+/* Whether a volume may have this name, which may be one of our own. */
+bool sandbox_volume_name_is_valid(const char *name);

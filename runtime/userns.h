@@ -35,6 +35,9 @@ MUST_USE int userns_plan(bool single_user, struct userns *ret_userns, struct err
  * root. The error names the fix: a sysctl, an AppArmor profile, or the uidmap package. */
 MUST_USE int userns_enter(const struct userns *userns, struct error *err);
 
+/* As userns_enter(), but maps only the caller's own ids, to these. Needs no helper program. */
+MUST_USE int userns_enter_alone(int proc_fd, uid_t uid, gid_t gid, struct error *err);
+
 /* Explains an EPERM or EACCES from a step that root of the namespace should have been allowed. */
 int userns_explain_denial(struct error *err);
 
@@ -42,6 +45,8 @@ static inline gid_t userns_image_gid(bool single_user)
 {
     return single_user ? 0 : USERNS_IMAGE_GID;
 }
+
+uint32_t userns_slot_count(const struct userns *userns);
 
 /* The uid and gid of a workspace, inside the namespace. */
 MUST_USE int userns_workspace_id(const struct userns *userns, uint32_t slot, uid_t *ret_id,

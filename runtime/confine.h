@@ -1,0 +1,36 @@
+/* The steps by which a child of the launcher gives up its power. None can be undone, and a failure
+ * must end the child. */
+#pragma once
+
+#include "base/error.h"
+
+#include <linux/filter.h>
+#include <sys/types.h>
+
+/* Takes `id` as every uid and gid, with `groups` as the whole list. Clears the parent-death signal
+ * and, unless id is 0, the capabilities. */
+MUST_USE int confine_become(uid_t id, const gid_t *groups, size_t group_count, struct error *err);
+
+/* Empties the bounding set, and takes from uid 0 its right to regain capabilities by exec. */
+MUST_USE int confine_bound_capabilities(struct error *err);
+
+/* Empties the other four sets, and sets no_new_privs. */
+MUST_USE int confine_drop_capabilities(struct error *err);
+
+/* Needs no_new_privs. */
+MUST_USE int confine_load_filter(const struct sock_fprog *filter, struct error *err);
+
+/* Enters a Landlock domain that restricts no file of use, since any domain bars its members from
+ * the memory, fds and namespaces of processes outside. Does nothing on a kernel without Landlock:
+ * it is a second lock, beside the filter. Needs no_new_privs. */
+MUST_USE int confine_enter_domain(struct error *err);
+
+/* Opens the host's /proc, for confine_write_proc(). */
+MUST_USE int confine_open_proc(struct error *err);
+
+/* Writes to a file of the real procfs, and refuses anything mounted in its place. */
+MUST_USE int confine_write_proc(int proc_fd, const char *path, const char *text, struct error *err);
+
+#define CONFINE_UNCOVER_PROC                                                                   \
+    "run Bulkhead where all of /proc is visible: under systemd without ProtectKernelTunables, " \
+    "ProtectKernelLogs, ProtectHostname and ProcSubset, and in a container without masked paths"

@@ -1,0 +1,221 @@
+#include "runtime/setup/root.h"
+
+#include "base/fd.h"
+#include "base/str.h"
+#include "runtime/setup/mount.h"
+
+#include <glob.h>
+#include <limits.h>
+#include <linux/magic.h>
+#include <sys/stat.h>
+#include <sys/vfs.h>
+
+/* All that the host base has of the host, where it exists. Of /etc, only what the programs in /usr
+ * cannot work without; each is world-readable and says nothing about the host's users. */
+static const char *const base_paths[] = {
+    "/usr",
+    "/bin",
+    "/sbin",
+    "/lib",
+    "/lib32",
+    "/lib64",
+    "/etc/alternatives",
+    "/etc/chromium.d",
+    "/etc/crypto-policies",
+    "/etc/fonts",
+    "/etc/java*",
+    "/etc/ld.so.cache",
+    "/etc/localtime",
+    "/etc/mime.types",
+    "/etc/os-release",
+    "/etc/ca-certificates/extracted",
+    "/etc/pki/ca-trust/extracted",
+    "/etc/pki/tls/certs",
+    "/etc/protocols",
+    "/etc/services",
+    "/etc/ssl/cert.pem",
+    "/etc/ssl/certs",
+    "/etc/ssl/openssl.cnf",
+};
+
+static const char *const base_directories[] = { "/run", "/var/tmp" };
+
+static bool leads_into_usr(const char *link)
+{
+    return str_after(link, "/usr/") || str_after(link, "usr/") || str_after(link, "../usr/");
+}
+
+/* A link into /usr is copied, which is cheaper and keeps the time zone's name. The rest is mounted. */
+static int add_base_path(struct root *root, const char *path, struct error *err)
+{
+    char link[PATH_MAX] = "";
+    if (readlink(path, link, sizeof link - 1) < 0 && errno != EINVAL)
+        return 0;
+    if (leads_into_usr(link) && symlinkat(link, root->top_fd, path + 1) == 0)
+        return 0;
+
+    struct stat st;
+    AUTO_CLOSE int source_fd = open(path, O_PATH | O_CLOEXEC);
+    if (source_fd < 0 || fstat(source_fd, &st) < 0)
+        return 0;
+    AUTO_CLOSE int point = root_make(root->top_fd, path, S_ISDIR(st.st_mode), err);
+    if (point < 0)
+        return point;
+    return root_add(root, mount_clone(source_fd, MOUNT_READ_ONLY, err), path, err);
+}
+
+static int add_base_pattern(struct root *root, const char *pattern, struct error *err)
+{
+    CLEANUP(globfree) glob_t found = { 0 };
+
+    if (glob(pattern, GLOB_NOSORT, NULL, &found) == GLOB_NOSPACE)
+        return error_oom(err);
+    for (size_t i = 0; i < found.gl_pathc; i++)
+        if (add_base_path(root, found.gl_pathv[i], err) < 0)
+            return error_code(err);
+    return 0;
+}
+
+static int add_base_directory(const struct root *root, const char *path, struct error *err)
+{
+    AUTO_CLOSE int fd = root_make(root->top_fd, path, true, err);
+    return fd < 0 ? fd : 0;
+}
+
+int host_add_base(struct root *root, struct error *err)
+{
+    if (add_base_directory(root, "/etc", err) < 0 ||
+        add_base_directory(root, SANDBOX_DEFAULT_HOME, err) < 0)
+        return error_code(err);
+    for (size_t i = 0; i < ARRAY_LEN(base_directories); i++)
+        if (add_base_directory(root, base_directories[i], err) < 0)
+            return error_code(err);
+
+    for (size_t i = 0; i < ARRAY_LEN(base_paths); i++) {
+        const char *path = base_paths[i];
+        if ((strchr(path, '*') ? add_base_pattern : add_base_path)(root, path, err) < 0)
+            return error_code(err);
+    }
+    return 0;
+}
+
+static int open_source(const struct sandbox_mount *mount, struct error *err)
+{
+    int fd;
+
+    if (mount->beneath) {
+        AUTO_CLOSE int granted = open(mount->beneath, O_PATH | O_CLOEXEC);
+        if (granted < 0)
+            return error_set(err, errno, "open the granted directory %s", mount->beneath);
+        const char *rest = mount->source + strlen(mount->beneath);
+        rest += strspn(rest, "/");
+        fd = *rest ? fd_open(granted, rest, O_PATH, 0, RESOLVE_BENEATH | RESOLVE_NO_MAGICLINKS)
+                   : take_fd(&granted);
+    } else {
+        fd = fd_open(AT_FDCWD, mount->source, O_PATH, 0, RESOLVE_NO_MAGICLINKS);
+    }
+
+    if (fd == -EXDEV)
+        return error_say(err, EPERM,
+                         "it leads out of %s, by \"..\" or by a link; name the real path, and have "
+                         "that granted",
+                         mount->beneath);
+    if (fd == -ENOENT)
+        return error_say(err, fd, "it does not exist on the host; create it, or correct the path");
+    if (fd == -EACCES)
+        return error_say(err, fd, "the account that runs Bulkhead cannot reach it; give that "
+                                  "account search permission on the directories above");
+    return fd < 0 ? error_set(err, fd, "open it") : fd;
+}
+
+static bool is_same_file(const struct stat *st, int dir_fd, const char *path)
+{
+    struct stat other;
+    return fstatat(dir_fd, path, &other, AT_EMPTY_PATH) == 0 && st->st_dev == other.st_dev &&
+           st->st_ino == other.st_ino;
+}
+
+static int check_kind(int fd, const struct stat *st, struct error *err)
+{
+    struct statfs fs;
+
+    if (!S_ISDIR(st->st_mode) && !S_ISREG(st->st_mode) && !S_ISSOCK(st->st_mode))
+        return error_say(err, EINVAL, "it is not a directory, a file or a socket");
+    if (fstatfs(fd, &fs) < 0)
+        return error_set(err, errno, "stat its file system");
+    if (fs.f_type == PROC_SUPER_MAGIC || fs.f_type == SYSFS_MAGIC ||
+        fs.f_type == CGROUP2_SUPER_MAGIC || is_same_file(st, AT_FDCWD, "/") ||
+        is_same_file(st, AT_FDCWD, BLANK_STAGE))
+        return error_say(err, EPERM, "the host's /, /proc and /sys are never shown to a sandbox; "
+                                     "mount the directories that the server needs");
+    return 0;
+}
+
+static int check_access(const struct root *root, const struct sandbox_mount *mount, int fd,
+                        bool directory, struct error *err)
+{
+    int mode = R_OK | (directory ? X_OK : 0) | (mount->writable ? W_OK : 0);
+
+    if (root_act_as_workspace(root, true, err) < 0)
+        return error_code(err);
+    int code = faccessat(fd, "", mode, AT_EMPTY_PATH | AT_EACCESS) < 0 ? errno : 0;
+    if (root_act_as_workspace(root, false, err) < 0)
+        return error_code(err);
+
+    if (code == EROFS)
+        return error_say(err, code, "it is read-only on the host, or to Bulkhead's service; mount it "
+                                    "read-only, or add it to the unit's ReadWritePaths");
+    if (code == 0)
+        return 0;
+    uid_t uid = userns_host_uid(root->setup->userns, root->setup->id);
+    return error_say(err, code,
+                     "the sandbox runs as host uid %u, which cannot %s it; allow that with: "
+                     "setfacl -R -m u:%u:%s %s",
+                     uid, mount->writable ? "write to" : "read", uid, mount->writable ? "rwX" : "rX",
+                     mount->source);
+}
+
+static int add_mount(struct root *root, const struct sandbox_mount *mount, struct error *err)
+{
+    const struct setup *setup = root->setup;
+    struct stat st;
+
+    if (path_within(mount->source, setup->state_dir) || path_within(mount->source, setup->data_dir))
+        return error_say(err, EPERM, "it is among Bulkhead's own files; use a volume");
+    AUTO_CLOSE int fd = open_source(mount, err);
+    if (fd < 0)
+        return fd;
+    if (fstat(fd, &st) < 0)
+        return error_set(err, errno, "stat it");
+    if (check_kind(fd, &st, err) < 0 || check_access(root, mount, fd, S_ISDIR(st.st_mode), err) < 0)
+        return error_code(err);
+
+    unsigned attributes = mount->writable ? MOUNT_HARMLESS : MOUNT_READ_ONLY;
+    return root_add(root, mount_clone(fd, attributes, err), mount->target, err);
+}
+
+/* A source may hold our own files, as a home directory does. Covering them first keeps them out of
+ * every copy of the host's mounts, and out of reach of a link. */
+static int hide(int dir_fd, struct error *err)
+{
+    AUTO_CLOSE int cover = mount_new("tmpfs", "mode=555,size=4k", MOUNT_READ_ONLY, err);
+    if (cover < 0 || mount_attach(cover, dir_fd, err) < 0)
+        return error_wrap(err, "hide Bulkhead's own files");
+    return 0;
+}
+
+int host_add_mounts(struct root *root, struct error *err)
+{
+    const struct sandbox_config *config = root->config;
+
+    if (config->mount_count == 0)
+        return 0;
+    if (hide(root->state_fd, err) < 0 ||
+        (!streq(root->setup->state_dir, root->setup->data_dir) && hide(root->data_fd, err) < 0))
+        return error_code(err);
+
+    for (size_t i = 0; i < config->mount_count; i++)
+        if (add_mount(root, &config->mounts[i], err) < 0)
+            return error_wrap(err, "cannot mount %s", config->mounts[i].source);
+    return 0;
+}

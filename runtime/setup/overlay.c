@@ -1,0 +1,102 @@
+#include "runtime/setup/root.h"
+
+#include "base/buf.h"
+#include "base/file.h"
+#include "runtime/files.h"
+#include "runtime/setup/mount.h"
+
+/* An image's layers, a package, two generated layers, and the upper and work directories. */
+enum { DIRECTORIES_MAX = SANDBOX_LAYERS_MAX + 5 };
+
+/* The options must fit a page, and a path could hold ':' or ','. So each directory is opened and
+ * named by its fd's number, relative to /proc/self/fd. */
+struct options {
+    struct buf text;
+    int fds[DIRECTORIES_MAX];
+    size_t fd_count;
+};
+
+static void options_done(struct options *options)
+{
+    buf_done(&options->text);
+    while (options->fd_count > 0)
+        fd_close(&options->fds[--options->fd_count]);
+}
+
+static int add_directory(struct options *options, const char *prefix, int dir_fd, const char *path,
+                         struct error *err)
+{
+    int fd = openat(dir_fd, path, O_PATH | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
+    if (fd < 0)
+        return error_set(err, errno, "open the layer %s", path);
+    options->fds[options->fd_count++] = fd;
+    buf_addf(&options->text, "%s%d", prefix, fd);
+    return 0;
+}
+
+static int add_lower(struct options *options, const struct root *root, struct error *err)
+{
+    const struct sandbox_config *config = root->config;
+    char path[FILES_PATH_SIZE];
+    size_t count = 0;
+
+    if (add_directory(options, "lowerdir=", root->stage_fd, STAGE_TOP_LAYER, err) < 0)
+        return error_code(err);
+    if (config->layer_volume &&
+        add_directory(options, ":", root->data_fd,
+                      files_volume_path(config->slot, config->layer_volume, path), err) < 0)
+        return error_code(err);
+
+    while (config->layers[count])
+        count++;
+    while (count-- > 0)
+        if (add_directory(options, ":", root->data_fd, config->layers[count], err) < 0)
+            return error_code(err);
+    return add_directory(options, ":", root->stage_fd, STAGE_BOTTOM_LAYER, err);
+}
+
+static int add_upper(struct options *options, const struct root *root, struct error *err)
+{
+    char path[FILES_PATH_SIZE];
+    uid_t id = root->setup->id;
+
+    files_instance_path(root->config->slot, root->config->key, path);
+    AUTO_CLOSE int dir_fd = dir_make(root->state_fd, path, 0700, err);
+    if (dir_fd < 0)
+        return dir_fd;
+    if ((mkdirat(dir_fd, "upper", 0755) < 0 && errno != EEXIST) ||
+        (mkdirat(dir_fd, "work", 0700) < 0 && errno != EEXIST) ||
+        fchownat(dir_fd, "upper", id, id, AT_SYMLINK_NOFOLLOW) < 0)
+        return error_set(err, errno, "create the instance's directories");
+
+    if (add_directory(options, ",upperdir=", dir_fd, "upper", err) < 0)
+        return error_code(err);
+    return add_directory(options, ",workdir=", dir_fd, "work", err);
+}
+
+int overlay_mount(struct root *root, struct error *err)
+{
+    CLEANUP(options_done) struct options options = { 0 };
+
+    if (add_lower(&options, root, err) < 0 || add_upper(&options, root, err) < 0)
+        return error_code(err);
+    /* Without an index, the layers under an upper directory may change between mounts. */
+    buf_add_str(&options.text, ",userxattr,index=off,xino=off");
+    if (options.text.failed)
+        return error_oom(err);
+
+    if (chdir("/proc/self/fd") < 0 || mount("overlay", BLANK_STAGE "/" STAGE_ROOT, "overlay",
+                                            MS_NOSUID | MS_NODEV, options.text.data) < 0) {
+        int r = error_set(err, errno, "mount the root as an overlay");
+        if (r == -ENODEV)
+            return error_hint(err, "as root, run: modprobe overlay");
+        if (r == -EINVAL)
+            return error_hint(err,
+                              "%s must be on a local file system such as ext4, XFS or btrfs, and "
+                              "not on NFS or another overlay; set BULKHEAD_STATE_DIR",
+                              root->setup->state_dir);
+        return r == -ENOSPC ? r : userns_explain_denial(err);
+    }
+    root->fd = openat(root->stage_fd, STAGE_ROOT, O_PATH | O_DIRECTORY | O_CLOEXEC);
+    return root->fd < 0 ? error_set(err, errno, "open the root") : 0;
+}

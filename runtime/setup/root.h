@@ -1,0 +1,56 @@
+/* A sandbox's root. It is always an overlay, of these from the top down:
+ *
+ *     the instance's own files, on disk
+ *     a layer made for this launch: mount points, /etc/hosts, and the host base's skeleton
+ *     a prepared package
+ *     the image's layers
+ *     a layer of defaults, for what the image does not have
+ *
+ * The launch's layer hides whatever an image has in the place of /proc, /dev or /etc/resolv.conf.
+ * The rest of this header is shared by the files that build the root. */
+#pragma once
+
+#include "runtime/setup/setup.h"
+
+/* Returns an fd of the finished root, and one of the working directory in it. */
+MUST_USE int root_build(const struct setup *setup, int *ret_working_dir_fd, struct error *err);
+
+/* A detached procfs for the caller's pid namespace. */
+MUST_USE int root_new_proc(struct error *err);
+
+/* A mount that waits for its place. */
+struct attachment {
+    int mount_fd;
+    char *target;
+    size_t order;
+};
+
+struct root {
+    const struct setup *setup;
+    const struct sandbox_config *config;
+    int stage_fd, state_fd, data_fd;
+    int top_fd; /* the launch's layer */
+    int fd;     /* the overlay, once it is mounted */
+    struct attachment *attachments;
+    size_t attachment_count;
+};
+
+/* Whose rights are used on files, and who owns new ones: the workspace, or the launcher. */
+MUST_USE int root_act_as_workspace(const struct root *root, bool workspace, struct error *err);
+
+/* Queues a detached mount. Takes the fd over, and passes on its error if it is negative. */
+MUST_USE int root_add(struct root *root, int mount_fd, const char *target, struct error *err);
+
+/* overlay.c: mounts the overlay on the stage, and sets root->fd. */
+MUST_USE int overlay_mount(struct root *root, struct error *err);
+
+/* etc.c: fills the two generated layers. Later gives the image's user an entry, if it has none. */
+MUST_USE int etc_generate(const struct root *root, struct error *err);
+MUST_USE int etc_add_user(const struct root *root, struct error *err);
+
+/* host.c: queues what comes from the host: the host base, and the configured mounts. */
+MUST_USE int host_add_base(struct root *root, struct error *err);
+MUST_USE int host_add_mounts(struct root *root, struct error *err);
+
+/* volume.c: queues the volumes, and makes those that are new. */
+MUST_USE int volume_add_all(struct root *root, struct error *err);

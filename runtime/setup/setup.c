@@ -1,0 +1,174 @@
+#include "runtime/setup/setup.h"
+
+#include "base/fd.h"
+#include "base/msg.h"
+#include "base/str.h"
+#include "cgroup/cgroup.h"
+#include "runtime/child.h"
+#include "runtime/confine.h"
+#include "runtime/init/protocol.h"
+#include "runtime/setup/mount.h"
+#include "runtime/setup/root.h"
+#include "seccomp-profiles/profiles.h"
+
+#include <sched.h>
+#include <sys/resource.h>
+#include <sys/syscall.h>
+
+enum {
+    SETUP_FD_INIT = INIT_FD_COMMAND + 1,
+    OPEN_FILES_MAX = 65536,
+};
+
+/* When the host runs out of memory, tenants go before the daemon. */
+#define OOM_SCORE_ADJUSTMENT "500"
+
+/* Before any path of the image is resolved, since /proc/self/fd could lead through a stray fd. */
+static int enter_blank(const struct setup *setup, struct error *err)
+{
+    const int fds[] = {
+        [STDIN_FILENO] = setup->null_fd,       [STDOUT_FILENO] = setup->log_fd,
+        [STDERR_FILENO] = setup->log_fd,       [INIT_FD_LAUNCHER] = setup->launcher_fd,
+        [INIT_FD_COMMAND] = setup->command_fd, [SETUP_FD_INIT] = setup->init_fd,
+    };
+
+    for (size_t i = 0; i < BLANK_NAMESPACES; i++)
+        if (setns(setup->blank.fds[i], 0) < 0)
+            return error_set(err, errno, "enter the sandbox's namespaces");
+    return child_keep_fds(fds, ARRAY_LEN(fds), SETUP_FD_INIT, err);
+}
+
+static int detach_from_host(const struct sandbox_config *config, struct error *err)
+{
+    char hostname[SANDBOX_HOSTNAME_SIZE];
+
+    sandbox_hostname(config, hostname);
+    if (sethostname(hostname, strlen(hostname)) < 0)
+        return error_set(err, errno, "set the host name");
+    return setsid() < 0 ? error_set(err, errno, "leave the terminal") : 0;
+}
+
+static int enter_root(const struct setup *setup, struct error *err)
+{
+    AUTO_CLOSE int working_dir_fd = -1;
+    AUTO_CLOSE int root_fd = root_build(setup, &working_dir_fd, err);
+    if (root_fd < 0)
+        return root_fd;
+
+    /* This puts the old root on top of the new, from where it is taken off with all its mounts. */
+    if (fchdir(root_fd) < 0 || syscall(SYS_pivot_root, ".", ".") < 0 || umount2(".", MNT_DETACH) < 0)
+        return error_set(err, errno, "change the root");
+    if (fchdir(working_dir_fd) < 0)
+        return error_set(err, errno, "enter the working directory");
+    return 0;
+}
+
+/* The server's user lives in a namespace that owns none of the others, and maps one id. */
+static int become_user(const struct setup *setup, int proc_fd, struct error *err)
+{
+    const gid_t image_gid = USERNS_IMAGE_GID;
+
+    if (!setup->userns->single_user && confine_become(setup->id, &image_gid, 1, err) < 0)
+        return error_code(err);
+    if (userns_enter_alone(proc_fd, setup->config->uid, setup->config->gid, err) < 0 ||
+        confine_write_proc(proc_fd, "sys/user/max_user_namespaces", "0", err) < 0)
+        return error_code(err);
+    return 0;
+}
+
+static int lower_limit(int resource, rlim_t value, struct error *err)
+{
+    struct rlimit limit;
+
+    if (getrlimit(resource, &limit) < 0)
+        return error_set(err, errno, "read resource limit %d", resource);
+    limit.rlim_cur = limit.rlim_max = MIN(limit.rlim_max, value);
+    if (setrlimit(resource, &limit) < 0)
+        return error_set(err, errno, "set resource limit %d", resource);
+    return 0;
+}
+
+/* After become_user(): processes are counted in each user namespace, so the limit is this
+ * sandbox's own and not its workspace's. */
+static int set_limits(const struct setup *setup, int proc_fd, struct error *err)
+{
+    const struct sandbox_limits *limits = &setup->config->limits;
+    bool count_processes = limits->pids > 0 && !(setup->controllers & CGROUP_PIDS);
+
+    if (lower_limit(RLIMIT_CORE, 0, err) < 0 || lower_limit(RLIMIT_NOFILE, OPEN_FILES_MAX, err) < 0 ||
+        lower_limit(RLIMIT_RTPRIO, 0, err) < 0 || lower_limit(RLIMIT_NICE, 0, err) < 0 ||
+        (limits->disk_bytes > 0 && lower_limit(RLIMIT_FSIZE, limits->disk_bytes, err) < 0) ||
+        (count_processes && lower_limit(RLIMIT_NPROC, limits->pids, err) < 0))
+        return error_code(err);
+
+    /* It cannot be lowered to this where the daemon's own is higher, which does no harm. */
+    int r = confine_write_proc(proc_fd, "self/oom_score_adj", OOM_SCORE_ADJUSTMENT, err);
+    return r == -EACCES ? 0 : r;
+}
+
+/* Every launch goes through these steps, in this order. */
+static int isolate(const struct setup *setup, struct error *err)
+{
+    /* The host's, since the sandbox's own has mounts over parts of it. */
+    AUTO_CLOSE int proc_fd = confine_open_proc(err);
+
+    if (proc_fd < 0 || detach_from_host(setup->config, err) < 0 || enter_root(setup, err) < 0 ||
+        become_user(setup, proc_fd, err) < 0 || set_limits(setup, proc_fd, err) < 0 ||
+        confine_bound_capabilities(err) < 0 || confine_drop_capabilities(err) < 0)
+        return error_code(err);
+    return confine_load_filter(&seccomp_profile_default, err);
+}
+
+__attribute__((noreturn)) static void exit_with_report(int socket_fd, const struct error *err)
+{
+    struct msg m = { .type = INIT_FAILED };
+
+    msg_put_error(&m, err);
+    _exit(msg_send(socket_fd, &m) < 0 || err ? EXIT_FAILURE : EXIT_SUCCESS);
+}
+
+void setup_run(const struct setup *setup)
+{
+    char *const no_environment[] = { NULL };
+    struct error err = { 0 };
+
+    if (enter_blank(setup, &err) < 0)
+        exit_with_report(setup->launcher_fd, &err);
+    if (isolate(setup, &err) >= 0)
+        (void)!child_exec(SETUP_FD_INIT, "bulkhead-init", no_environment, &err);
+    exit_with_report(INIT_FD_LAUNCHER, &err);
+}
+
+static int try_steps(struct error *err)
+{
+    struct blank blank;
+    if (blank_prepare(&blank, err) < 0)
+        return error_code(err);
+
+    AUTO_CLOSE int own_proc_fd = root_new_proc(err);
+    AUTO_CLOSE int proc_fd = own_proc_fd < 0 ? own_proc_fd : confine_open_proc(err);
+    return proc_fd < 0 ? proc_fd : userns_enter_alone(proc_fd, 0, 0, err);
+}
+
+int setup_self_check(struct error *err)
+{
+    int pair[2];
+    if (msg_socketpair(pair, err) < 0)
+        return error_code(err);
+    AUTO_CLOSE int ours = pair[0];
+    AUTO_CLOSE int theirs = pair[1];
+
+    struct child child = CHILD_NONE;
+    int r = child_fork(CLONE_NEWPID, -1, &child, err);
+    if (r < 0)
+        return r == -ENOSPC ? r : userns_explain_denial(err);
+    if (r == 0)
+        exit_with_report(theirs, try_steps(err) < 0 ? err : NULL);
+
+    AUTO_MSG struct msg m = { 0 };
+    fd_close(&theirs);
+    r = msg_recv(ours, &m) > 0 ? msg_get_error(&m, err)
+                               : error_say(err, ECHILD, "a trial of the namespaces died");
+    child_wait(&child);
+    return r;
+}
