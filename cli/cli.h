@@ -5,9 +5,6 @@
  * errors go to stderr. See cli/client.h to reach the daemon and cli/output.h to print. */
 #pragma once
 
-#include <stdbool.h>
-#include <stddef.h>
-
 #include "base/error.h"
 
 #define CLI_EXIT_FAILED 1
@@ -21,8 +18,14 @@ struct cli_option {
     const char *help;
 };
 
-#define CLI_OPTION_JSON { "json", 0, NULL, "Print JSON" }
-#define CLI_OPTION_WORKSPACE { "workspace", 'w', "W", "The workspace" }
+#define CLI_OPTION_JSON               \
+    {                                 \
+        "json", 0, NULL, "Print JSON" \
+    }
+#define CLI_OPTION_WORKSPACE                   \
+    {                                          \
+        "workspace", 'w', "W", "The workspace" \
+    }
 
 struct cli_given {
     const struct cli_option *option;
@@ -39,11 +42,12 @@ struct cli_args {
 };
 
 struct cli_command {
-    const char *name;        /* one word, or two for a member of a group: "image pull" */
-    const char *operands;    /* as shown in the usage line, "INSTANCE [JSON]"; or NULL */
-    const char *summary;     /* one line with no full stop */
-    const char *description; /* paragraphs, divided by an empty line and wrapped on output; or NULL */
-    const char *examples;    /* command lines, each ending with a newline */
+    const char *name;     /* one word, or two for a member of a group: "image pull" */
+    const char *operands; /* as shown in the usage line, "INSTANCE [JSON]"; or NULL */
+    const char *summary;  /* one line with no full stop */
+    const char
+        *description;     /* paragraphs, divided by an empty line and wrapped on output; or NULL */
+    const char *examples; /* command lines, each ending with a newline */
     const struct cli_option *options;
     /* For a table that exists only at run time; takes the place of options. */
     const struct cli_option *(*make_options)(void);
@@ -68,5 +72,10 @@ const char *cli_value(const struct cli_args *args, const char *name);
 const char *cli_next_value(const struct cli_args *args, const char *name, size_t *position);
 
 /* Prints the complaint and the command's usage line. Returns CLI_EXIT_USAGE. */
-__attribute__((format(printf, 2, 3))) int cli_usage_error(const struct cli_args *args,
-                                                          const char *format, ...);
+int cli_usage_error(const struct cli_args *args, const char *format, ...) PRINTF(2, 3);
+
+/* The command's options, however it declares them. Never NULL. */
+const struct cli_option *cli_options(const struct cli_command *command);
+
+/* Parses argv[1] onwards and runs the command, or shows its help. Returns the exit status. */
+int cli_run(const struct cli_command *command, int argc, char **argv);

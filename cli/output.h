@@ -2,11 +2,10 @@
  * escapes; everything here shows control characters as \xNN instead of passing them on. */
 #pragma once
 
-#include <cJSON.h>
-#include <stdbool.h>
-#include <stdio.h>
-
+#include "base/json.h"
 #include "cli/cli.h"
+
+#include <stdio.h>
 
 enum output_style {
     OUTPUT_PLAIN,
@@ -25,14 +24,17 @@ const char *output_style(FILE *stream, enum output_style style);
 void output_text(FILE *stream, const char *text, size_t length);
 
 /* Formats one line, makes it harmless and adds the newline. */
-__attribute__((format(printf, 2, 3))) void output_line(FILE *stream, const char *format, ...);
+void output_line(FILE *stream, const char *format, ...) PRINTF(2, 3);
 
 /* "warning: ..." and "bulkhead: ..." on stderr. */
-__attribute__((format(printf, 1, 2))) void output_warning(const char *format, ...);
-__attribute__((format(printf, 1, 2))) void output_error(const char *format, ...);
+void output_warning(const char *format, ...) PRINTF(1, 2);
+void output_error(const char *format, ...) PRINTF(1, 2);
 
 /* Prints indented JSON on stdout. */
 int output_json(const cJSON *value, struct error *err);
+
+/* Prints valid JSON as it is laid out, and a newline. */
+void output_json_text(const char *text, size_t length);
 
 enum output_format {
     OUTPUT_TEXT,  /* a string, number or boolean, or an array of them joined by commas */
@@ -53,6 +55,12 @@ int output_table(const cJSON *rows, const struct output_column *columns, struct 
 /* Prints a listing: the array itself if --json was given, else the table. */
 int output_list(const struct cli_args *args, const cJSON *rows, const struct output_column *columns,
                 struct error *err);
+
+/* Follows a column's field from a row. NULL if it is absent. */
+const cJSON *output_field(const cJSON *row, const char *field);
+
+/* Prints each string of the reply's "warnings". `subject` leads each line, unless it is NULL. */
+void output_reply_warnings(const cJSON *reply, const char *subject);
 
 /* Writes a size as "12.5 MiB" and returns buffer. */
 #define OUTPUT_BYTES_MAX 16
