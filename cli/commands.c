@@ -1,0 +1,65 @@
+#include "cli/commands.h"
+
+#include "base/str.h"
+
+#define COMMANDS(...) ((const struct cli_command *const[]){ __VA_ARGS__, NULL })
+
+extern const struct cli_command command_call, command_complete, command_config, command_exec,
+    command_inspect, command_logs, command_manual, command_ps, command_restart, command_rm,
+    command_run, command_secret_ls, command_secret_rm, command_secret_set, command_serve,
+    command_token_create, command_token_ls, command_token_revoke, command_tools, command_top,
+    command_update, command_workspace_ls, command_workspace_rm, command_workspace_set;
+
+const struct command_section command_sections[] = {
+    { "Start servers", COMMANDS(&command_run, &command_serve) },
+    { "Use them", COMMANDS(&command_tools, &command_call, &command_config) },
+    { "Manage instances", COMMANDS(&command_ps, &command_top, &command_inspect, &command_logs,
+                                   &command_exec, &command_restart, &command_update, &command_rm) },
+    { "Manage tenants",
+      COMMANDS(&command_workspace_ls, &command_workspace_set, &command_workspace_rm,
+               &command_token_create, &command_token_ls, &command_token_revoke, &command_secret_set,
+               &command_secret_ls, &command_secret_rm) },
+    { "Look after the host", COMMANDS(&command_complete, &command_manual) },
+    { 0 },
+};
+
+const struct cli_command *commands_at(size_t index)
+{
+    for (const struct command_section *section = command_sections; section->title; section++)
+        for (const struct cli_command *const *command = section->commands; *command; command++)
+            if (index-- == 0)
+                return *command;
+    return NULL;
+}
+
+const char *commands_member(const struct cli_command *command, const char *group)
+{
+    const char *rest = str_after(command->name, group);
+
+    return rest && *rest == ' ' ? rest + 1 : NULL;
+}
+
+const struct cli_command *commands_find(const char *group, const char *word)
+{
+    const struct cli_command *command;
+
+    for (size_t i = 0; (command = commands_at(i)); i++)
+        if (streq(group ? commands_member(command, group) : command->name, word))
+            break;
+    return command;
+}
+
+int commands_words(const char *group, struct strv *words)
+{
+    const struct cli_command *command;
+
+    for (size_t i = 0; (command = commands_at(i)); i++) {
+        const char *rest = group ? commands_member(command, group) : command->name;
+        if (!rest)
+            continue;
+        AUTO_FREE char *word = strndup(rest, strcspn(rest, " "));
+        if (!word || (!strv_contains(words, word) && strv_add(words, word) < 0))
+            return -ENOMEM;
+    }
+    return 0;
+}

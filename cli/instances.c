@@ -1,0 +1,158 @@
+/* The commands that are one request each on /instances: ps, inspect, restart, update and rm. */
+#include "base/str.h"
+#include "cli/client.h"
+#include "cli/output.h"
+
+static const struct cli_option workspace_only[] = { CLI_OPTION_WORKSPACE, { 0 } };
+
+static int ps(const struct cli_args *args, struct error *err)
+{
+    static const struct output_column columns[] = {
+        { "NAME", "name" },
+        { "WORKSPACE", "workspace_id" },
+        { "STATE", "state", OUTPUT_STATE },
+        { "RESTARTS", "restarts" },
+        { "AGE", "created_at", OUTPUT_AGE },
+        { "URL", "url" },
+        { 0 },
+    };
+    AUTO_JSON cJSON *rows = NULL;
+    const cJSON *row;
+
+    if (client_list_instances(cli_value(args, "workspace"), false, &rows, err) < 0)
+        return error_code(err);
+    if (!cli_flag(args, "quiet"))
+        return output_list(args, rows, columns, err);
+    cJSON_ArrayForEach(row, rows)
+        output_line(stdout, "%s", json_get_str(row, "instance_id"));
+    return 0;
+}
+
+const struct cli_command command_ps = {
+    .name = "ps",
+    .summary = "List the instances",
+    .description = "Other commands take an instance's name or its id, which ends its URL.",
+    .examples = "bulkhead ps\n"
+                "bulkhead ps --workspace acme --json\n",
+    .options =
+        (const struct cli_option[]){
+            { "workspace", 'w', "W", "Only this workspace's" },
+            { "quiet", 'q', NULL, "Print only their ids" },
+            CLI_OPTION_JSON,
+            { 0 },
+        },
+    .run = ps,
+};
+
+static int inspect(const struct cli_args *args, struct error *err)
+{
+    AUTO_JSON cJSON *found = NULL;
+    AUTO_JSON cJSON *instance = NULL;
+
+    if (client_find_operand(args, &found, err) < 0 ||
+        client_call("GET", client_path("/instances/%s?usage=1", json_get_str(found, "instance_id")),
+                    NULL, &instance, err) < 0)
+        return error_code(err);
+    return output_json(instance, err);
+}
+
+const struct cli_command command_inspect = {
+    .name = "inspect",
+    .operands = "INSTANCE",
+    .summary = "Show all about an instance",
+    .description = "Prints its spec, state, last error, use and limits as JSON, and names the "
+                   "limits that this host does not enforce. Variables are shown without values.",
+    .examples = "bulkhead inspect notes\n",
+    .options =
+        (const struct cli_option[]){
+            CLI_OPTION_WORKSPACE,
+            { "json", 0, NULL, "Print JSON, as it does anyway" },
+            { 0 },
+        },
+    .min_operands = 1,
+    .max_operands = 1,
+    .run = inspect,
+};
+
+static int act_on(const char *name, const char *workspace, const char *action, struct error *err)
+{
+    AUTO_JSON cJSON *instance = NULL;
+    if (client_find_instance(name, workspace, &instance, err) < 0)
+        return error_code(err);
+
+    const char *id = json_get_str(instance, "instance_id");
+    int r = action
+                ? client_call("POST", client_path("/instances/%s/%s", id, action), NULL, NULL, err)
+                : client_call("DELETE", client_path("/instances/%s", id), NULL, NULL, err);
+    return r < 0 ? error_wrap(err, "%s", name) : 0;
+}
+
+/* One that fails does not hold up the others. A NULL action deletes. */
+static int act_on_each(const struct cli_args *args, const char *action, struct error *err)
+{
+    int status = 0;
+
+    for (char **name = args->operands; *name; name++) {
+        if (act_on(*name, cli_value(args, "workspace"), action, err) == 0) {
+            output_line(stdout, "%s", *name);
+        } else {
+            output_error("%s", err->text);
+            status = CLI_EXIT_FAILED;
+        }
+    }
+    return status;
+}
+
+static int restart(const struct cli_args *args, struct error *err)
+{
+    return act_on_each(args, "restart", err);
+}
+
+const struct cli_command command_restart = {
+    .name = "restart",
+    .operands = "INSTANCE...",
+    .summary = "Restart instances",
+    .description = "Returns when they answer again. Files, sessions and versions stay; secrets are "
+                   "read afresh.",
+    .examples = "bulkhead restart notes\n",
+    .options = workspace_only,
+    .min_operands = 1,
+    .max_operands = CLI_UNLIMITED,
+    .run = restart,
+};
+
+static int update(const struct cli_args *args, struct error *err)
+{
+    return act_on_each(args, "update", err);
+}
+
+const struct cli_command command_update = {
+    .name = "update",
+    .operands = "INSTANCE...",
+    .summary = "Move instances to the newest image or package",
+    .description = "An instance stays on the image and the package version that it was created "
+                   "with. This looks its tag or version up again, and restarts it.",
+    .examples = "bulkhead update notes\n"
+                "bulkhead update $(bulkhead ps -q)\n",
+    .options = workspace_only,
+    .min_operands = 1,
+    .max_operands = CLI_UNLIMITED,
+    .run = update,
+};
+
+static int rm(const struct cli_args *args, struct error *err)
+{
+    return act_on_each(args, NULL, err);
+}
+
+const struct cli_command command_rm = {
+    .name = "rm",
+    .operands = "INSTANCE...",
+    .summary = "Stop and delete instances",
+    .description = "Their files and logs go with them. Volumes stay.",
+    .examples = "bulkhead rm notes\n",
+    .options = workspace_only,
+    .min_operands = 1,
+    .max_operands = CLI_UNLIMITED,
+    .run = rm,
+};

@@ -1,0 +1,67 @@
+#include "cli/logs.h"
+
+#include "base/buf.h"
+#include "base/units.h"
+#include "cli/client.h"
+
+static int print_line(char *line, size_t length, void *context, struct error *err)
+{
+    AUTO_BUF struct buf safe = { 0 };
+
+    buf_add_printable(&safe, line, length);
+    buf_add_char(&safe, '\n');
+    if (safe.failed)
+        return error_oom(err);
+    return fputs(safe.data, context) == EOF ? error_set(err, errno, "write the log") : 0;
+}
+
+int logs_print(const char *instance_id, const struct logs_query *query, FILE *stream,
+               struct error *err)
+{
+    struct client_path path = client_path("/instances/%s/logs", instance_id);
+
+    client_path_query(&path, "tail", query->tail);
+    client_path_query(&path, "follow", query->follow ? "1" : NULL);
+    client_path_query(&path, "timestamps", query->timestamps ? "1" : NULL);
+    return client_stream("GET", path, NULL, print_line, stream, err);
+}
+
+static int logs(const struct cli_args *args, struct error *err)
+{
+    const struct logs_query query = {
+        .follow = cli_flag(args, "follow"),
+        .timestamps = cli_flag(args, "timestamps"),
+        .tail = cli_value(args, "tail"),
+    };
+    AUTO_JSON cJSON *instance = NULL;
+    uint64_t lines;
+
+    if (query.tail && parse_uint(query.tail, 0, INT32_MAX, &lines, err) < 0)
+        return cli_usage_error(args, "--tail: %s", err->text);
+    if (client_find_operand(args, &instance, err) < 0)
+        return error_code(err);
+    if (query.follow)
+        setlinebuf(stdout);
+    return logs_print(json_get_str(instance, "instance_id"), &query, stdout, err);
+}
+
+const struct cli_command command_logs = {
+    .name = "logs",
+    .operands = "INSTANCE",
+    .summary = "Show what a server wrote to stderr",
+    .description = "The log also has Bulkhead's own notes on the instance. Secrets are masked, and "
+                   "control characters are shown as \\xNN.",
+    .examples = "bulkhead logs notes\n"
+                "bulkhead logs -f --tail 20 notes\n",
+    .options =
+        (const struct cli_option[]){
+            { "follow", 'f', NULL, "Go on printing new lines" },
+            { "tail", 'n', "N", "Start with the last N lines" },
+            { "timestamps", 't', NULL, "Show each line's time" },
+            CLI_OPTION_WORKSPACE,
+            { 0 },
+        },
+    .min_operands = 1,
+    .max_operands = 1,
+    .run = logs,
+};

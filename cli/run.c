@@ -1,0 +1,239 @@
+#include "base/fd.h"
+#include "base/str.h"
+#include "cgroup/cgroup.h"
+#include "cli/account.h"
+#include "cli/call.h"
+#include "cli/client.h"
+#include "cli/client_config.h"
+#include "cli/grants.h"
+#include "cli/logs.h"
+#include "cli/output.h"
+#include "cli/private_daemon.h"
+#include "cli/relay.h"
+#include "cli/run_spec.h"
+#include "cli/sockets.h"
+
+#include <signal.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+
+static int check_usage(const struct cli_args *args)
+{
+    static const char *const need_url[] = {
+        "listen", "port", "sessions", "allow-tool", "deny-tool", "call", "json",
+    };
+
+    if (!cli_flag(args, "image") && args->operand_count == 0)
+        return cli_usage_error(args, "run needs a command, or --image");
+    if (!cli_flag(args, "image") && cli_flag(args, "entrypoint"))
+        return cli_usage_error(args, "--entrypoint needs --image");
+    for (size_t i = 0; i < ARRAY_LEN(need_url); i++)
+        if (cli_flag(args, "stdio") && cli_flag(args, need_url[i]))
+            return cli_usage_error(args, "--%s does not go with --stdio", need_url[i]);
+    return 0;
+}
+
+static int start_daemon(const struct cli_args *args, struct error *err)
+{
+    const char *address = cli_value(args, "listen");
+    const struct private_daemon_config config = {
+        .account = cli_value(args, "user"),
+        .listen = !cli_flag(args, "stdio"),
+        .any_port = !address && str_empty(getenv("SERVER_PORT")),
+        .verbose = cli_flag(args, "verbose"),
+        .required_limits = (cli_flag(args, "memory") ? CGROUP_MEMORY : 0) |
+                           (cli_flag(args, "cpus") ? CGROUP_CPU : 0),
+    };
+
+    if (address && sockets_export_address(address, err) < 0)
+        return error_code(err);
+    return private_daemon_start(&config, err);
+}
+
+static int create_instance(const cJSON *order, bool was_root, cJSON **ret_instance,
+                           struct error *err)
+{
+    const cJSON *spec = json_get(order, "json_spec");
+    AUTO_FREE char *unseen = run_spec_unseen_path(spec);
+
+    int r = client_call("POST", client_path("/instances"), order, ret_instance, err);
+    if (r < 0 && unseen)
+        error_append(err, "the sandbox cannot see %s unless you add --mount %s", unseen, unseen);
+    if (r == -EINVAL && was_root)
+        error_append(err, "started by root, it runs as %s, and --user names another account",
+                     getenv("USER"));
+    if (r < 0)
+        return r;
+
+    output_reply_warnings(*ret_instance, NULL);
+    if (unseen)
+        output_warning("the sandbox cannot see %s unless you add --mount %s", unseen, unseen);
+    return 0;
+}
+
+/* Copies the instance's log to stderr from a child, which ends when the daemon does. */
+static pid_t start_log_follower(const char *id, struct error *err)
+{
+    fflush(NULL);
+    pid_t pid = fork();
+    if (pid < 0)
+        return error_set(err, errno, "follow the server's log");
+    if (pid > 0)
+        return pid;
+
+    close(STDIN_FILENO);
+    close(STDOUT_FILENO);
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    _exit(logs_print(id, &(struct logs_query){ .follow = true }, stderr, err) < 0);
+}
+
+static int serve_stdio(const char *id, struct error *err)
+{
+    AUTO_CLOSE int fd =
+        client_upgrade(client_path("/instances/%s/attach", id), FRAME_PROTOCOL, NULL, err);
+    if (fd < 0)
+        return fd;
+    return relay_stdio(fd, err);
+}
+
+static int call_once(const char *id, const char *text, struct error *err)
+{
+    AUTO_FREE char *tool = strndup(text, strcspn(text, " "));
+    const char *arguments = strchr(text, ' ');
+    if (!tool)
+        return error_oom(err);
+
+    printf("Result of %s: ", text);
+    int status = call_tool(id, &(struct call){ .tool = tool, .arguments = arguments }, err);
+    putchar('\n');
+    return status;
+}
+
+static int announce(const struct cli_args *args, const cJSON *instance, struct error *err)
+{
+    AUTO_FREE char *url = client_config_url(instance);
+    AUTO_JSON cJSON *created = NULL;
+    if (!url)
+        return error_oom(err);
+    if (client_config_create_token(instance, &created, err) < 0)
+        return error_code(err);
+    const char *token = json_get_str(created, "token");
+
+    if (!cli_flag(args, "json")) {
+        printf("URL:   %s\nToken: %s\n\nFor a client's configuration:\n", url, token);
+        if (client_config_print(instance, "mcpServers", token, err) < 0)
+            return error_code(err);
+        fflush(stdout);
+        fputs("\nServing. Press Ctrl-C to stop.\n", stderr);
+        return 0;
+    }
+
+    AUTO_JSON cJSON *line = cJSON_CreateObject();
+    AUTO_FREE char *text = NULL;
+    if (!json_add_str(line, "url", url) || !json_add_str(line, "token", token) ||
+        !json_add_str(line, "socket", private_daemon_socket()) ||
+        !json_add_str(line, "instance_id", json_get_str(instance, "instance_id")) ||
+        !(text = cJSON_PrintUnformatted(line)))
+        return error_oom(err);
+    puts(text);
+    fflush(stdout);
+    return 0;
+}
+
+static int serve_url(const struct cli_args *args, const char *id, struct error *err)
+{
+    AUTO_JSON cJSON *instance = NULL;
+    if (client_call("GET", client_path("/instances/%s", id), NULL, &instance, err) < 0)
+        return error_code(err);
+
+    const char *call = cli_value(args, "call");
+    int status = call ? call_once(id, call, err) : 0;
+    if (status == 0)
+        status = announce(args, instance, err);
+    return status == 0 ? private_daemon_wait(err) : status;
+}
+
+static int run(const struct cli_args *args, struct error *err)
+{
+    AUTO_JSON cJSON *order = NULL;
+    AUTO_JSON cJSON *grants = cJSON_CreateObject();
+    AUTO_JSON cJSON *created = NULL;
+    const bool was_root = geteuid() == 0;
+
+    if (check_usage(args) != 0)
+        return CLI_EXIT_USAGE;
+    if (run_spec_order(args, &order, err) < 0 || grants_add_network(grants, args, err) < 0)
+        return cli_usage_error(args, "%s", err->text);
+
+    if (start_daemon(args, err) < 0)
+        return error_code(err);
+    if (grants->child &&
+        client_call("PUT", client_path("/workspaces/%s", RUN_WORKSPACE), grants, NULL, err) < 0)
+        return error_code(err);
+    if (create_instance(order, was_root, &created, err) < 0)
+        return error_code(err);
+
+    const char *id = json_get_str(order, "instance_id");
+    pid_t follower = start_log_follower(id, err);
+    if (follower < 0)
+        return follower;
+    int status = cli_flag(args, "stdio") ? serve_stdio(id, err) : serve_url(args, id, err);
+
+    /* In this order, so that the server's last words are printed. */
+    private_daemon_stop();
+    waitpid(follower, NULL, 0);
+    return status;
+}
+
+const struct cli_command command_run = {
+    .name = "run",
+    .operands = "[--] COMMAND [ARG...]",
+    .summary = "Run one server in a sandbox, with no daemon",
+    .description =
+        "Serves the server at a URL until Ctrl-C, and prints that URL, a token and an entry for a "
+        "client's configuration. With --stdio it speaks on stdin and stdout instead, so that a "
+        "client can start it. With --image, the words after the options replace the image's "
+        "command.\n\n"
+        "The server sees the host's /usr, its own program and what you mount, and none of your "
+        "environment. Where limits cannot be enforced it warns and goes on, unless --memory or "
+        "--cpus was given. Images, prepared packages and volumes are kept for the next run.",
+    .examples = "bulkhead run -- npx -y @modelcontextprotocol/server-memory\n"
+                "bulkhead run --mount ~/notes:/notes:rw --egress none \\\n"
+                "    -- npx -y @modelcontextprotocol/server-filesystem /notes\n"
+                "bulkhead run --stdio --mount . -- node server.js\n"
+                "bulkhead run --env API_KEY --image example/weather --port 8080\n",
+    .options =
+        (const struct cli_option[]){
+            { "image", 0, "REF", "Run an OCI image" },
+            { "stdio", 0, NULL, "Speak MCP on stdin and stdout instead of at a URL" },
+            { "listen", 'l', "HOST:PORT",
+              "Where to serve (default: 127.0.0.1:8000, or a free port if that is taken)" },
+            { "port", 0, "N", "The port of a server that speaks HTTP itself" },
+            { "env", 'e', "NAME[=VALUE]", "Set a variable, or pass yours on; repeatable" },
+            { "mount", 0, "SRC[:DST][:rw]",
+              "Show a host file or directory, read-only without :rw; repeatable" },
+            { "volume", 0, "NAME:DST", "Keep a directory from run to run; repeatable" },
+            { "memory", 'm', "SIZE", "Memory limit (default: 512m)" },
+            { "cpus", 0, "CPUS", "CPU limit (default: 1.0)" },
+            { "disk", 0, "SIZE", "Soft limit on what it writes (default: 2g)" },
+            { "egress", 0, "POLICY",
+              "none, public (the default), or a list such as api.example.com:443,*.example.org" },
+            { "host-port", 0, "N", "Let it reach this port of the host's loopback; repeatable" },
+            { "read-only", 0, NULL, "Make its root read-only, but for HOME and /tmp" },
+            { "workdir", 0, "DIR", "Its working directory (default: yours, if that is mounted)" },
+            { "entrypoint", 0, "PROGRAM", "Replace the image's entrypoint" },
+            { "sandbox-user", 0, "USER", "Replace the image's user" },
+            { "sessions", 0, "auto|shared|isolated", "Whether clients share a process" },
+            { "allow-tool", 0, "TOOL", "Offer only these tools; repeatable" },
+            { "deny-tool", 0, "TOOL", "Withhold this tool; repeatable" },
+            { "name", 0, "NAME", "Its name in the URL" },
+            { "call", 0, "CALL", "First call a tool, given as 'TOOL [JSON]'" },
+            ACCOUNT_OPTION(ACCOUNT_FOR_RUN),
+            { "json", 0, NULL, "Print the URL, the token and the socket as one line of JSON" },
+            { "verbose", 0, NULL, "Show Bulkhead's own log" },
+            { 0 },
+        },
+    .max_operands = CLI_UNLIMITED,
+    .options_end_after = 1,
+    .run = run,
+};

@@ -1,0 +1,109 @@
+#include "base/str.h"
+#include "cli/client.h"
+#include "cli/draft.h"
+#include "cli/output.h"
+
+/* A token names ids. An instance that is yet to be made can only be named by its id. */
+static int add_instance(cJSON *body, const char *name, const char *workspace, struct error *err)
+{
+    AUTO_JSON cJSON *instance = NULL;
+
+    int r = client_find_instance(name, workspace, &instance, err);
+    if (r < 0 && r != -ENOENT)
+        return r;
+    if (!json_add_str(draft_array(body, "instances"), NULL,
+                      json_get_str(instance, "instance_id") ?: name))
+        return error_oom(err);
+    return 0;
+}
+
+static int token_create(const struct cli_args *args, struct error *err)
+{
+    const char *workspace = cli_value(args, "workspace");
+    const char *role = cli_value(args, "role");
+    AUTO_JSON cJSON *body = cJSON_CreateObject();
+    AUTO_JSON cJSON *reply = NULL;
+    size_t position = 0;
+
+    if (!workspace)
+        return cli_usage_error(args, "token create needs --workspace");
+    if (role && !streq(role, "call") && !streq(role, "manage"))
+        return cli_usage_error(args, "--role is call or manage, not '%s'", role);
+    if (!json_add_str(body, "workspace_id", workspace) || !json_add_str(body, "role", role) ||
+        !json_add_str(body, "name", cli_value(args, "name")))
+        return error_oom(err);
+    for (const char *name; (name = cli_next_value(args, "instance", &position));)
+        if (add_instance(body, name, workspace, err) < 0)
+            return error_code(err);
+
+    if (client_call("POST", client_path("/tokens"), body, &reply, err) < 0)
+        return error_code(err);
+    output_reply_warnings(reply, NULL);
+    if (cli_flag(args, "json"))
+        return output_json(reply, err);
+    output_line(stdout, "%s", json_get_str(reply, "token"));
+    return 0;
+}
+
+const struct cli_command command_token_create = {
+    .name = "token create",
+    .summary = "Make a token for a workspace",
+    .description = "Prints the token alone. Only its hash is kept, so it cannot be shown again.",
+    .examples = "bulkhead token create --workspace acme --role manage\n"
+                "bulkhead token create --workspace acme --instance notes --name laptop\n",
+    .options =
+        (const struct cli_option[]){
+            { "workspace", 'w', "W", "The workspace that it sees (required)" },
+            { "instance", 'i', "INSTANCE", "See only this instance; repeatable" },
+            { "role", 0, "call|manage",
+              "call (the default) allows /mcp/ alone; manage adds the API" },
+            { "name", 0, "NAME", "What the audit log calls it" },
+            { "json", 0, NULL, "Print its id and the rest as well" },
+            { 0 },
+        },
+    .run = token_create,
+};
+
+static int token_ls(const struct cli_args *args, struct error *err)
+{
+    static const struct output_column columns[] = {
+        { "ID", "id" },
+        { "NAME", "name" },
+        { "WORKSPACE", "workspace_id" },
+        { "ROLE", "role" },
+        { "AGE", "created_at", OUTPUT_AGE },
+        { "INSTANCES", "instances" },
+        { 0 },
+    };
+    struct client_path path = client_path("/tokens");
+    AUTO_JSON cJSON *rows = NULL;
+
+    client_path_query(&path, "workspace_id", cli_value(args, "workspace"));
+    if (client_list(path, "tokens", &rows, err) < 0)
+        return error_code(err);
+    return output_list(args, rows, columns, err);
+}
+
+const struct cli_command command_token_ls = {
+    .name = "token ls",
+    .summary = "List the tokens",
+    .examples = "bulkhead token ls --workspace acme\n",
+    .options = (const struct cli_option[]){ CLI_OPTION_WORKSPACE, CLI_OPTION_JSON, { 0 } },
+    .run = token_ls,
+};
+
+static int token_revoke(const struct cli_args *args, struct error *err)
+{
+    return client_call("DELETE", client_path("/tokens/%s", args->operands[0]), NULL, NULL, err);
+}
+
+const struct cli_command command_token_revoke = {
+    .name = "token revoke",
+    .operands = "ID",
+    .summary = "End a token, and cut off its open requests",
+    .description = "Takes the id or the name that 'bulkhead token ls' shows.",
+    .examples = "bulkhead token revoke laptop\n",
+    .min_operands = 1,
+    .max_operands = 1,
+    .run = token_revoke,
+};
