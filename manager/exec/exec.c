@@ -1,0 +1,228 @@
+#include "manager/exec/exec.h"
+
+#include "base/clock.h"
+#include "base/log.h"
+#include "base/str.h"
+#include "manager/api/api.h"
+#include "manager/exec/frame.h"
+#include "manager/exec/pump.h"
+#include "manager/instance/instance.h"
+#include "manager/manager.h"
+#include "manager/sandbox/sandbox.h"
+#include "manager/token/token.h"
+#include "manager/workspace/workspace.h"
+
+#include <event2/event.h>
+#include <signal.h>
+
+#define EXECS_PER_WORKSPACE 64
+#define TOKEN_CHECK_MS 1000
+
+/* One client: first a request that waits for the instance, then a pump. */
+struct exec {
+    LIST_ENTRY(exec) link;
+    struct instance *instance;
+    struct strv argv; /* empty for /attach */
+    struct instance_waiter waiter;
+    struct api_request *request;
+    struct pump *pump;
+    struct token *token;
+    struct event *token_check;
+};
+
+struct execs {
+    LIST_HEAD(, exec) all;
+};
+
+static void exec_free(void *arg)
+{
+    struct exec *exec = arg;
+
+    LIST_REMOVE(exec, link);
+    instance_wait_cancel(&exec->waiter);
+    if (exec->request)
+        http_abort(exec->request->http);
+    pump_free(exec->pump);
+    if (exec->token_check)
+        event_free(exec->token_check);
+    token_unref(exec->token);
+    strv_done(&exec->argv);
+    instance_call_end(exec->instance);
+    free(exec);
+}
+
+static void refuse(struct exec *exec, const struct error *err)
+{
+    api_reply_failure(take_ptr(exec->request), "exec_failed", err);
+    exec_free(exec);
+}
+
+/* An upgraded connection is no longer the API's, so revoking its token does not reach it. */
+static void on_token_check(UNUSED int fd, UNUSED short what, void *arg)
+{
+    struct exec *exec = arg;
+
+    if (exec->token->revoked)
+        exec_free(exec);
+}
+
+static int watch_token(struct exec *exec, struct error *err)
+{
+    const struct api_request *request = exec->request;
+
+    if (!request->caller.token)
+        return 0;
+    exec->token = token_ref((struct token *)request->caller.token);
+    exec->token_check = event_new(request->manager->base, -1, EV_PERSIST, on_token_check, exec);
+    if (!exec->token_check || event_add(exec->token_check, TIMEVAL_MS(TOKEN_CHECK_MS)) < 0)
+        return error_oom(err);
+    return 0;
+}
+
+static int find_process(struct exec *exec, struct sandbox_process **ret_process, struct error *err)
+{
+    struct instance *instance = exec->instance;
+
+    if (!instance->sandbox)
+        return error_say(err, EINVAL, "an instance of type %s has no sandbox",
+                         spec_type_name(instance->spec.type));
+    if (exec->argv.len == 0) {
+        *ret_process = sandbox_next_process(instance->sandbox, NULL);
+        return *ret_process ? 0 : error_say(err, EAGAIN, "the server has already exited");
+    }
+
+    /* Arguments may hold secrets, so only the program is named. */
+    log_write(LOG_LEVEL_INFO, instance->workspace->id, instance->id, "%s runs %s in the sandbox",
+              exec->request->caller.name, exec->argv.items[0]);
+    const struct sandbox_command command = { .argv = (const char *const *)exec->argv.items };
+    return sandbox_spawn(instance->sandbox, &command, SANDBOX_STDIO_EXEC, ret_process, err);
+}
+
+static void on_ready(struct instance_waiter *waiter, const struct error *failure)
+{
+    struct exec *exec = CONTAINER_OF(waiter, struct exec, waiter);
+    struct sandbox_process *process = NULL;
+    struct error err = { 0 };
+
+    if (failure || watch_token(exec, &err) < 0 || find_process(exec, &process, &err) < 0) {
+        refuse(exec, failure ?: &err);
+        return;
+    }
+
+    struct bufferevent *connection = http_upgrade(take_ptr(exec->request)->http, FRAME_PROTOCOL);
+    if (!connection && exec->argv.len > 0)
+        sandbox_process_signal(process, SIGKILL);
+    if (!connection || pump_new(connection, process, exec_free, exec, &exec->pump, &err) < 0)
+        exec_free(exec);
+}
+
+static int admit(const struct exec *exec, struct error *err)
+{
+    const struct instance *instance = exec->instance;
+    const struct exec *other;
+    size_t count = 0;
+
+    if (exec->argv.len == 0 && instance->spec.sessions != SPEC_SESSIONS_ATTACHED)
+        return error_say(err, EINVAL, "only the server of 'run --stdio' can be attached to");
+    LIST_FOREACH(other, &instance->manager->execs->all, link) {
+        if (other != exec && other->instance == instance && !exec->argv.len && !other->argv.len)
+            return error_say(err, EBUSY, "another client is attached to this server");
+        count += other->instance->workspace == instance->workspace;
+    }
+    if (count > EXECS_PER_WORKSPACE)
+        return error_say(err, EDQUOT, "this workspace already runs %d commands, which is the limit",
+                         EXECS_PER_WORKSPACE);
+    return 0;
+}
+
+/* Takes argv's strings over. */
+static void begin(struct api_request *req, struct instance *instance, struct strv *argv)
+{
+    struct error err = { 0 };
+
+    /* Checked here, as http_upgrade() would do it only after the command has started. */
+    if (strcasecmp(http_header(req->http, "Upgrade") ?: "", FRAME_PROTOCOL) != 0) {
+        http_add_header(req->http, "Upgrade", FRAME_PROTOCOL);
+        api_reply_error(req, 426, "upgrade_required",
+                        "send \"Connection: Upgrade\" and \"Upgrade: " FRAME_PROTOCOL "\"");
+        return;
+    }
+    struct exec *exec = calloc(1, sizeof(*exec));
+    if (!exec) {
+        api_reply_json(req, 500, NULL);
+        return;
+    }
+
+    *exec = (struct exec){ .instance = instance, .argv = *argv, .request = req };
+    *argv = (struct strv){ 0 };
+    exec->waiter.ready = on_ready;
+    LIST_INSERT_HEAD(&req->manager->execs->all, exec, link);
+    instance_call_begin(instance);
+    http_watch(req->http, exec_free, NULL, exec);
+
+    int r = admit(exec, &err);
+    if (r == 0)
+        r = instance_wait(instance, &exec->waiter, &err);
+    if (r <= 0)
+        on_ready(&exec->waiter, r < 0 ? &err : NULL);
+}
+
+static void handle_exec(struct api_request *req)
+{
+    struct instance *instance = instance_for_request(req, req->params[0]);
+    AUTO_JSON cJSON *body = instance ? api_parse_body(req) : NULL;
+    AUTO_STRV struct strv argv = { 0 };
+
+    if (!body)
+        return;
+    if (json_to_strv(json_get(body, "argv"), &argv) < 0 || argv.len == 0 || !*argv.items[0])
+        api_reply_error(req, 400, "invalid_request",
+                        "argv must be an array of strings that starts with a program");
+    else
+        begin(req, instance, &argv);
+}
+
+static void handle_attach(struct api_request *req)
+{
+    struct instance *instance = instance_for_request(req, req->params[0]);
+
+    if (instance)
+        begin(req, instance, &(struct strv){ 0 });
+}
+
+void exec_detach(struct instance *instance, const char *why)
+{
+    struct exec *exec;
+
+    if (!instance->manager->execs)
+        return;
+    LIST_FOREACH(exec, &instance->manager->execs->all, link)
+        if (exec->instance == instance && exec->pump)
+            pump_abort(exec->pump, why ?: "the sandbox was stopped");
+}
+
+int exec_start(struct manager *manager, struct error *err)
+{
+    static const struct api_route routes[] = {
+        { HTTP_METHOD_POST, "/instances/{id}/exec", API_MANAGE, handle_exec,
+          "Run a command in an instance's sandbox, on an upgraded connection" },
+        { HTTP_METHOD_POST, "/instances/{id}/attach", API_MANAGE, handle_attach,
+          "Take the stdin and stdout of the server of run --stdio, on an upgraded connection" },
+    };
+
+    if (api_add_routes(manager, routes, ARRAY_LEN(routes), err) < 0)
+        return error_code(err);
+    manager->execs = calloc(1, sizeof(*manager->execs));
+    return manager->execs ? 0 : error_oom(err);
+}
+
+void exec_stop(struct manager *manager)
+{
+    struct execs *execs = take_ptr(manager->execs);
+
+    for (struct exec *exec = execs ? LIST_FIRST(&execs->all) : NULL, *next; exec; exec = next) {
+        next = LIST_NEXT(exec, link);
+        exec_free(exec);
+    }
+    free(execs);
+}
