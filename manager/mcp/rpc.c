@@ -68,7 +68,7 @@ static const char *parse_method(struct rpc_message *message)
 
 static const char *parse_params(struct rpc_message *message)
 {
-    static const char *const names[] = { "name", "uri", "arguments", "_meta" };
+    static const char *const names[] = { "name", "uri", "arguments", "_meta", "task" };
     static const char *const meta_names[] = {
         "progressToken", META_VERSION,   META_CAPABILITIES,
         META_CLIENT,     META_LOG_LEVEL, META_SUBSCRIPTION,
@@ -85,6 +85,7 @@ static const char *parse_params(struct rpc_message *message)
     message->uri = found[1];
     message->arguments = found[2];
     message->meta = found[3];
+    message->task = found[4];
 
     if (scan_pick(message->meta, meta_names, ARRAY_LEN(meta_names), found) < 0)
         return ambiguous;

@@ -24,7 +24,11 @@ enum rpc_code {
     RPC_LEGACY_URL_ELICITATION = -32042,
 };
 
-enum rpc_kind { RPC_REQUEST, RPC_NOTIFICATION, RPC_RESPONSE };
+enum rpc_kind {
+    RPC_REQUEST,
+    RPC_NOTIFICATION,
+    RPC_RESPONSE
+};
 
 /* The methods that get more than forwarding. */
 enum rpc_method {
@@ -66,8 +70,9 @@ struct rpc_message {
     enum rpc_kind kind;
     enum rpc_method method;
     struct span id, method_name, params, result, error;
-    struct span name, uri, arguments, meta; /* in params */
-    struct span progress_token, version, capabilities, client, log_level, subscription; /* in meta */
+    struct span name, uri, arguments, meta, task; /* in params */
+    struct span progress_token, version, capabilities, client, log_level,
+        subscription; /* in meta */
 };
 
 /* Takes apart one value of a document that scan_document() accepted. Returns 0, or -EBADMSG with

@@ -1,0 +1,160 @@
+/* The bridge lists a process's tools itself for two reasons: to know which arguments a modern
+ * client must mirror in headers, and to have the list at hand while the server sleeps. */
+#include "manager/mcp/internal.h"
+#include "manager/mcp/mirror.h"
+
+#define MAX_PAGES 100
+#define FETCH_MAX_BYTES (16 * MIB)
+#define PAGE_TIMEOUT_MS 30000
+
+static void add_tools(struct buf *list, struct span tools, bool only_mirrored)
+{
+    struct scan_cursor cursor = scan_enter(tools);
+
+    for (struct span tool; scan_next(&cursor, NULL, &tool);) {
+        if (only_mirrored && !mirror_concerns(tool))
+            continue;
+        emit_comma(list);
+        emit_span(list, tool);
+    }
+}
+
+static void learn(struct lane *lane, struct span tools)
+{
+    AUTO_BUF struct buf mirrored = { 0 };
+
+    buf_add_char(&mirrored, '[');
+    add_tools(&mirrored, tools, true);
+    buf_add_char(&mirrored, ']');
+    if (span_keep(&lane->catalog, span_of_buf(&mirrored)) < 0)
+        buf_done(&lane->catalog);
+    lane->catalog_state = CATALOG_KNOWN;
+}
+
+/* A list that cannot be had leaves no header to check; the server still judges the call. */
+static void finish(struct lane *lane, bool complete)
+{
+    struct bridge *bridge = lane->bridge;
+    AUTO_BUF struct buf result = { 0 };
+    bool outdated = lane->catalog_outdated;
+
+    buf_add_char(&lane->catalog, ']');
+    buf_add_char(&result, '{');
+    emit_member(&result, "tools", span_of_buf(&lane->catalog));
+    emit_close(&result);
+    if (complete && !lane->catalog.failed && (!lane->touched || lane == bridge->shared)) {
+        struct span greeting =
+            lane->owner ? span_of_buf(&lane->owner->greeting) : bridge_greeting();
+        cache_put(bridge, RPC_TOOLS_LIST, cache_profile(scan_get(greeting, "capabilities")),
+                  span_of_buf(&result));
+    }
+    if (bridge->preparation == PREPARATION_BEGUN)
+        bridge->preparation = PREPARATION_DONE;
+
+    /* Those that waited go on with this list, or a server that keeps changing would starve them. */
+    learn(lane, span_of_buf(&lane->catalog));
+    lane_flush(lane);
+    if (outdated)
+        lane->catalog_state = CATALOG_UNKNOWN;
+}
+
+static void on_page(struct lane *lane, const struct rpc_message *response)
+{
+    AUTO_BUF struct buf params = { 0 };
+
+    if (!response || !response->result.data ||
+        lane->catalog.len + response->result.len > FETCH_MAX_BYTES) {
+        finish(lane, false);
+        return;
+    }
+    add_tools(&lane->catalog, scan_get(response->result, "tools"), false);
+
+    struct span cursor = scan_get(response->result, "nextCursor");
+    if (scan_kind(cursor) != SCAN_STRING) {
+        finish(lane, true);
+        return;
+    }
+    buf_add_char(&params, '{');
+    emit_member(&params, "cursor", cursor);
+    emit_close(&params);
+    if (++lane->catalog_pages == MAX_PAGES || params.failed ||
+        call_internal(lane, RPC_TOOLS_LIST, span_of_buf(&params), PAGE_TIMEOUT_MS, on_page) < 0)
+        finish(lane, false);
+}
+
+void catalog_fetch(struct lane *lane)
+{
+    buf_reset(&lane->catalog);
+    lane->catalog_pages = 0;
+    lane->catalog_outdated = false;
+    lane->catalog_state = CATALOG_KNOWN;
+    if (call_internal(lane, RPC_TOOLS_LIST, SPAN_LITERAL("{}"), PAGE_TIMEOUT_MS, on_page) < 0)
+        return;
+    buf_add_char(&lane->catalog, '[');
+    lane->catalog_state = CATALOG_FETCHING;
+}
+
+void catalog_observe(struct lane *lane, const struct call *call, struct span result)
+{
+    if (lane->owner || lane->catalog_state == CATALOG_FETCHING)
+        return;
+    if (call->paged || scan_kind(scan_get(result, "nextCursor")) == SCAN_STRING)
+        lane->catalog_state = CATALOG_UNKNOWN;
+    else
+        learn(lane, scan_get(result, "tools"));
+}
+
+void catalog_invalidate(struct lane *lane)
+{
+    if (lane->catalog_state == CATALOG_FETCHING)
+        lane->catalog_outdated = true;
+    else
+        lane->catalog_state = CATALOG_UNKNOWN;
+    if (lane == lane->bridge->shared && lane->touched) {
+        cache_drop(lane->bridge, RPC_TOOLS_LIST);
+        lane->bridge->preparation = PREPARATION_NONE;
+    }
+}
+
+struct span catalog_find(const struct lane *lane, struct span name)
+{
+    struct scan_cursor cursor = scan_enter(span_of_buf(&lane->catalog));
+
+    for (struct span tool; scan_next(&cursor, NULL, &tool);)
+        if (scan_same(scan_get(tool, "name"), name))
+            return tool;
+    return (struct span){ 0 };
+}
+
+/* A process whose tools are still those of a new one, or else the shared lane. */
+static struct lane *lane_to_list(const struct bridge *bridge)
+{
+    struct child *child;
+
+    TAILQ_FOREACH(child, &bridge->children, link)
+        if (child->lane && child->lane->state == LANE_SERVING && !child->lane->touched)
+            return child->lane;
+    return bridge->shared;
+}
+
+bool bridge_prepare_sleep(struct bridge *bridge)
+{
+    bool described = bridge_server_is_modern(bridge) || cache_get(bridge, RPC_INITIALIZE, 0).data;
+
+    if (!bridge->ready || bridge->halted || bridge->preparation == PREPARATION_DONE ||
+        (described && cache_get(bridge, RPC_TOOLS_LIST, 0).data))
+        return true;
+
+    struct lane *lane = lane_to_list(bridge);
+    if (lane->state == LANE_VACANT && !lane->queued) {
+        /* Back here a second time, no process could be had; the server sleeps without a cache. */
+        if (bridge->preparation == PREPARATION_BEGUN)
+            return true;
+        lane->wanted = true;
+        pool_enqueue(lane);
+    } else if (lane->state == LANE_SERVING && lane->catalog_state != CATALOG_FETCHING) {
+        catalog_fetch(lane);
+    }
+    bridge->preparation = PREPARATION_BEGUN;
+    return false;
+}

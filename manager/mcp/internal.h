@@ -1,0 +1,491 @@
+/* The parts of the bridge, for the files of this folder alone.
+ *
+ *     exchange --< call >-- lane --- child
+ *         \          |      /
+ *          `---- session --'
+ *
+ * An exchange is one HTTP response, and a call is one JSON-RPC request. A lane is a handshake with
+ * a replaceable process, the child, behind it. A session is a legacy client's stored record. It
+ * has a lane of its own or uses the shared one; modern clients have no session, and always share.
+ *
+ * Work that could free what a caller still holds is left to bridge_kick() and to the tick. */
+#pragma once
+
+#include "base/clock.h"
+#include "base/map.h"
+#include "base/str.h"
+#include "manager/api/api.h"
+#include "manager/instance/instance.h"
+#include "manager/manager.h"
+#include "manager/mcp/bridge.h"
+#include "manager/mcp/translate.h"
+#include "manager/mcp/wire.h"
+
+#include <stdio.h>
+
+#define SESSION_ID_DIGITS 32
+#define CALLER_ID_SIZE 32
+#define VERSION_SIZE 32
+#define DESCRIPTION_MAX_BYTES MIB /* of a handshake or a list that is kept */
+
+struct audit_call;
+struct sandbox_process;
+
+TAILQ_HEAD(call_list, call);
+
+struct bridge {
+    struct instance *instance;
+    const struct settings *settings;
+    const struct bridge_hooks *hooks;
+
+    struct sandbox *sandbox; /* NULL while detached */
+    bool ready;              /* the server has answered since it was attached */
+    bool halted;             /* its last process is lost; wait to be attached again */
+
+    /* What has been learnt about the server. */
+    struct {
+        bool known;
+        bool shuns_probe;     /* it ignores `server/discover`, or dies of it */
+        bool modern_only;     /* it refused `initialize` */
+        struct buf discovery; /* empty unless it is modern */
+    } server;
+    bool probe_was_fatal; /* in this start */
+    TAILQ_HEAD(, cache_entry) cache;
+    enum {
+        PREPARATION_NONE,
+        PREPARATION_BEGUN,
+        PREPARATION_DONE
+    } preparation;
+
+    struct map sessions_by_id;
+    TAILQ_HEAD(, session) sessions; /* the longest unused first */
+    TAILQ_HEAD(, lane) lanes;
+    TAILQ_HEAD(, lane) queue; /* those that wait for a process */
+    TAILQ_HEAD(, child) children;
+    TAILQ_HEAD(, exchange) exchanges;
+    TAILQ_HEAD(, replay_event) replay;
+    struct lane *shared;
+    size_t replay_count, replay_bytes;
+    size_t calls, listeners, held_bytes;
+    uint64_t last_used_ms;
+    int64_t
+        next_number; /* for streams and asks; starts from the clock, so no manager repeats one */
+
+    size_t capacity; /* how many processes fit, as of measured_ms */
+    uint64_t measured_ms;
+
+    bool heard;                  /* from any process, since the last health check */
+    uint64_t health_deadline_ms; /* 0 unless a check is under way */
+
+    struct event *work, *tick;
+    unsigned tick_ms; /* 0 unless it is armed */
+    struct {
+        bool ready, lost, wake, health;
+        bool healthy;
+        int wait_status;
+        char *why;
+    } due; /* hooks */
+};
+
+enum child_state {
+    CHILD_PROBING,
+    CHILD_SPARE, /* it has seen no handshake and no call, so any lane may have it */
+    CHILD_BOUND,
+    CHILD_STOPPING,
+};
+
+struct child {
+    struct bridge *bridge;
+    struct sandbox_process *process;
+    struct wire wire;
+    struct lane *lane;
+    enum child_state state;
+    bool answered; /* it has started up */
+    bool mid_line; /* inherited, so its first line may be the end of one */
+    int64_t next_id;
+    int64_t probe_id;         /* of an unanswered `server/discover`, or 0 */
+    uint64_t silent_since_ms; /* when it was seen to have read that question, or 0 */
+    uint64_t noise_second;
+    unsigned noise_lines;
+    TAILQ_ENTRY(child) link;
+};
+
+enum lane_state {
+    LANE_VACANT,
+    LANE_GREETING,
+    LANE_SERVING,
+};
+
+struct lane {
+    struct bridge *bridge;
+    struct session *owner;       /* NULL if it is shared */
+    char caller[CALLER_ID_SIZE]; /* if it is shared by one token's clients alone, else "" */
+    struct child *child;
+    enum lane_state state;
+    uint64_t process_id;     /* of its latest process; 0 before the first */
+    bool modern;             /* the era that its process is spoken to in */
+    struct buf result;       /* of `initialize`, while a legacy process serves */
+    struct span server_info; /* in result */
+    unsigned offers;
+
+    struct call_list waiting;   /* not yet sent */
+    struct call_list running;   /* sent, in that order */
+    struct call_list parked;    /* a client is being asked for input */
+    struct call_list listeners; /* `subscriptions/listen` */
+    size_t calls;               /* clients' calls that are running or parked */
+    uint64_t last_used_ms, queued_ms;
+    uint64_t hold_until_ms; /* a new process is fetching its client's roots; 0 if not */
+    bool queued;
+    bool wanted;  /* it needs a process even with no call waiting */
+    bool touched; /* its process has run a tool */
+
+    char first_user[CALLER_ID_SIZE];
+    bool several_users;
+
+    TAILQ_HEAD(, subscription) subscriptions;
+    size_t subscription_count;
+    int64_t watch_id, old_watch_id; /* our own `subscriptions/listen`, and the one it replaced */
+
+    enum {
+        CATALOG_UNKNOWN,
+        CATALOG_FETCHING,
+        CATALOG_KNOWN
+    } catalog_state;
+    struct buf catalog; /* the array of tools with mirrored arguments; all, while fetching */
+    unsigned catalog_pages;
+    bool catalog_outdated; /* it changed while it was being fetched */
+
+    TAILQ_HEAD(, task) tasks;
+    size_t task_count;
+    TAILQ_ENTRY(lane) link, queue_link;
+};
+
+struct session {
+    struct bridge *bridge;
+    char id[SESSION_ID_DIGITS + 1];
+    char caller[CALLER_ID_SIZE];
+    char version[VERSION_SIZE]; /* as told to the client; "" until its handshake is answered */
+    struct buf greeting;        /* its `initialize` params */
+    bool over_sse;              /* the HTTP+SSE transport */
+    int log_level;
+    struct strv uris; /* that it subscribes to, as JSON strings */
+    struct lane *lane;
+    struct exchange *stream; /* for what answers no POST; NULL until it is needed */
+    TAILQ_HEAD(, ask) asks;
+    size_t ask_count, calls;
+    uint64_t used_at_ms, saved_at_ms; /* wall clock */
+    TAILQ_ENTRY(session) link;
+};
+
+struct exchange {
+    struct bridge *bridge;
+    struct session *session;
+    struct api_request *req; /* NULL while no client is connected */
+    bool standing;           /* a session's stream, which no answer ends */
+    bool modern, batch, opens_session, accepts_json, accepts_stream;
+    bool has_requests, streaming;
+    bool cut;     /* we dropped a slow client, and the tick has yet to act on it */
+    size_t holds; /* its calls, and whoever is adding more */
+    struct call_list calls;
+    struct buf gathered; /* a batch's answers, as an open array */
+    uint64_t started_ms;
+    size_t notice_backlog; /* bytes of notifications written since it became congested */
+
+    int64_t number;
+    uint64_t last_seq, delivered_seq;
+    char *request_tag; /* in its event ids: the id of its one request, in hex */
+    TAILQ_HEAD(, replay_event) events;
+    size_t event_count;
+    TAILQ_ENTRY(exchange) link;
+};
+
+/* The response is NULL if the server did not answer in time. The call is already gone. */
+typedef void call_done_fn(struct lane *lane, const struct rpc_message *response);
+
+struct call {
+    struct lane *lane;
+    struct call_list *list;    /* the one of its lane that it is on, or NULL */
+    struct session *session;   /* NULL for a modern client */
+    struct exchange *exchange; /* NULL for the bridge's own, which have `done` */
+    call_done_fn *done;
+    struct audit_call *audit;
+    enum rpc_method method;
+    struct span id, token; /* the client's, in `names` */
+    int64_t upstream_id;   /* also its progress token there; 0 until it is sent */
+    uint64_t deadline_ms;  /* 0 for none */
+    struct buf text;       /* the request, where it is needed later */
+    uint64_t profile;      /* see cache_profile() */
+    int log_level;
+    bool paged, tasked;
+
+    /* What a listener follows. */
+    unsigned follows;
+    struct strv uris;
+    bool acknowledged;
+
+    struct buf inputs, request_state; /* for the retry of a parked call */
+    unsigned rounds;
+
+    TAILQ_ENTRY(call) link, exchange_link;
+    char names[];
+};
+
+/* bridge.c */
+
+/* Has the pool look at the queue, and the hooks that are due called, later in this turn. */
+void bridge_kick(struct bridge *bridge);
+enum {
+    TICK_SOON_MS = 100,
+    TICK_MS = 1000
+};
+void bridge_arm_tick(struct bridge *bridge, unsigned within_ms);
+void bridge_set_ready(struct bridge *bridge);
+void bridge_set_lost(struct bridge *bridge, int wait_status, const char *why);
+
+static inline bool bridge_server_is_modern(const struct bridge *bridge)
+{
+    return bridge->server.discovery.len > 0;
+}
+
+/* child.c: one server process */
+
+/* Both report failure in err. A child lives until its exit is reported, or child_free(). */
+struct child *child_adopt(struct bridge *bridge, struct sandbox_process *process,
+                          struct error *err);
+struct child *child_spawn(struct bridge *bridge, struct error *err);
+void child_stop(struct child *child, const char *why);
+void child_free(struct child *child);
+void child_send(struct child *child, const struct buf *line);
+/* Sends a message of the bridge's own in that era. params may be absent. Returns the request's id.
+ */
+int64_t child_request(struct child *child, enum rpc_method method, struct span params, bool modern);
+void child_notify(struct child *child, enum rpc_method method, struct span params);
+void child_cancel(struct child *child, int64_t id, struct span reason);
+/* Puts what a server wrote in its instance's log, up to a rate. */
+void child_log(struct child *child, const char *text, size_t len);
+
+/* probe.c: readiness and health */
+
+void probe_begin(struct child *child);
+void probe_answered(struct child *child, const struct rpc_message *response);
+void probe_greeted(struct child *child);
+/* Whether the exit is put down to the question, in which case another process has been started. */
+bool probe_survives_exit(struct bridge *bridge, bool had_read_question);
+void probe_heard(struct bridge *bridge);
+void probe_tick(struct bridge *bridge, uint64_t now_ms);
+
+/* pool.c: who gets a process, and who gives one up */
+
+void pool_enqueue(struct lane *lane);
+void pool_dequeue(struct lane *lane);
+void pool_run(struct bridge *bridge);
+void pool_tick(struct bridge *bridge, uint64_t now_ms);
+
+/* lane.c */
+
+struct lane *lane_new(struct bridge *bridge, struct session *owner);
+/* caller is NULL for the lane that all share. NULL for want of memory. */
+struct lane *lane_shared(struct bridge *bridge, const char *caller);
+/* Its calls must have ended. Stops its process. */
+void lane_free(struct lane *lane);
+void lane_bind(struct lane *lane, struct child *child);
+/* Goes on with a process that an earlier manager greeted. */
+void lane_resume(struct lane *lane, struct child *child);
+/* Parts with its process, and fails the calls that the process had. */
+void lane_vacate(struct lane *lane, const char *why);
+void lane_refuse_waiting(struct lane *lane, const char *why);
+/* Sends the waiting calls that can go now. */
+void lane_flush(struct lane *lane);
+bool lane_takes(struct lane *lane, const struct call *call);
+int lane_set_result(struct lane *lane, struct span result);
+void lane_tick(struct lane *lane, uint64_t now_ms);
+
+/* Whether one client and one legacy process see each other with nothing in between. */
+static inline bool lane_is_direct(const struct lane *lane)
+{
+    return lane->owner && lane->state != LANE_VACANT && !lane->modern;
+}
+
+/* call.c. Whatever answers, fails or cancels a call also frees it. */
+
+/* NULL once the client has been told why not. */
+struct call *call_new(struct exchange *exchange, struct api_request *req, struct lane *lane,
+                      const struct rpc_message *request);
+/* A request of the bridge's own, to the lane's process. */
+MUST_USE int call_internal(struct lane *lane, enum rpc_method method, struct span params,
+                           uint64_t timeout_ms, call_done_fn *done);
+void call_move(struct call *call, struct call_list *list);
+/* Keeps a copy of the request. On failure the call has been answered. */
+MUST_USE int call_keep(struct call *call, struct span text);
+/* The kept request, taken apart again. */
+void call_parse(const struct call *call, struct rpc_message *request);
+void call_send(struct call *call, const struct rpc_message *request);
+/* A server's response, or one from the cache, in the era that it was written in. */
+void call_respond(struct call *call, const struct rpc_message *response, bool modern,
+                  struct span server_info);
+/* A whole response, made for this client. */
+void call_finish(struct call *call, const struct buf *response);
+void call_succeed(struct call *call, struct span result);
+/* `status` is for a response that is not yet under way. */
+void call_fail(struct call *call, int status, int code, const char *message);
+/* Tells the server, if it has the call; the client gets no answer. */
+void call_cancel(struct call *call, struct span reason);
+void call_expire(struct call *call);
+void call_free(struct call *call);
+struct call *call_find(const struct call_list *list, struct span upstream_id);
+
+/* exchange.c: HTTP responses */
+
+/* Takes the request over, with one hold. NULL, once it has been answered, for want of memory. */
+struct exchange *exchange_new(struct bridge *bridge, struct api_request *req,
+                              struct session *session);
+struct exchange *exchange_new_standing(struct session *session);
+/* The last release ends the response. */
+void exchange_release(struct exchange *exchange);
+void exchange_answer(struct exchange *exchange, struct span id, struct span response, int status);
+void exchange_refuse(struct exchange *exchange, struct span id, int status, int code,
+                     const char *message, struct span data);
+
+enum urgency {
+    URGENCY_CHATTER, /* progress and logs, which a slow reader can do without */
+    URGENCY_NOTICE,
+    URGENCY_ESSENTIAL,
+};
+/* Whether it can carry a message that is not an answer. */
+bool exchange_can_stream(const struct exchange *exchange);
+void exchange_send(struct exchange *exchange, struct span message, enum urgency urgency);
+void exchange_begin_stream(struct exchange *exchange);
+/* Continues the stream on a GET, with the events after seq. */
+void exchange_connect(struct exchange *exchange, struct api_request *req, uint64_t seq);
+void exchange_free_if_spent(struct exchange *exchange);
+/* Its calls must have ended. */
+void exchange_free(struct exchange *exchange);
+void exchange_tick(struct bridge *bridge, uint64_t now_ms);
+/* An error that belongs to no exchange. */
+void reply_rpc_error(struct api_request *req, struct span id, int status, int code,
+                     const char *message);
+
+/* replay.c: events kept for a client that reconnects */
+
+#define EVENT_ID_SIZE 160
+void replay_tag(struct exchange *exchange);
+void replay_format_id(const struct exchange *exchange, uint64_t seq, char id[EVENT_ID_SIZE]);
+void replay_keep(struct exchange *exchange, uint64_t seq, struct span message);
+void replay_deliver(struct exchange *exchange, uint64_t after_seq);
+/* Answers a GET that has Last-Event-ID. False if that names no stream, not even a lost one. */
+bool replay_resume(struct session *session, struct api_request *req, const char *event_id);
+void replay_forget(struct exchange *exchange);
+void replay_tick(struct bridge *bridge, uint64_t now_ms);
+
+/* session.c */
+
+/* id is NULL for a new one. -EBUSY if every session that could make room is in a call. */
+MUST_USE int session_new(struct bridge *bridge, const char *id, const char *caller, bool own_lane,
+                         struct session **ret_session);
+bool session_wants_own_lane(const struct bridge *bridge);
+/* Finds a caller's session, and counts that as a use. */
+struct session *session_find(struct bridge *bridge, const char *id, const char *caller);
+/* Answers its `initialize` with this result. */
+void session_welcome(struct session *session, struct call *call, struct span result);
+/* Moves it to the kind of lane that the spec now asks for. */
+void session_rehome(struct session *session);
+/* Fails its calls and forgets it; session_free() leaves its record. */
+void session_end(struct session *session, const char *why);
+void session_free(struct session *session, const char *why);
+bool session_is_expired(const struct session *session);
+/* Sends a message that answers nothing: with `call` if that can carry it, else on its stream. */
+void session_send(struct session *session, struct call *call, const struct buf *message,
+                  enum urgency urgency);
+/* The call of its own that a server's message most likely belongs to, or NULL. */
+struct call *session_current_call(const struct session *session);
+
+/* route.c: from clients to servers */
+
+/* `session` is NULL for a modern client. */
+void route_message(struct exchange *exchange, struct api_request *req, struct session *session,
+                   const struct rpc_message *message);
+/* Sends the call, or makes it wait. */
+void route_submit(struct call *call, const struct rpc_message *request);
+/* For a call that its lane takes. */
+void route_dispatch(struct call *call, const struct rpc_message *request);
+
+/* relay.c: from servers to clients */
+
+void relay_message(struct child *child, const struct rpc_message *message);
+/* Ends the call that an unusable line was the answer to. False if there is none. */
+bool relay_fault(struct child *child, const struct scan_skim *skim, const char *why);
+
+/* ask.c: a server's questions to a client */
+
+void ask_relay(struct lane *lane, const struct rpc_message *request);
+void ask_withdraw(struct lane *lane, const struct rpc_message *cancellation);
+/* Asks a legacy client for what an `input_required` result wants, and then retries the call. */
+void ask_for_input(struct call *call, struct span result);
+void ask_answered(struct session *session, const struct rpc_message *response);
+/* Drops those made for this call; for NULL, those of the session's process. */
+void ask_forget(struct session *session, const struct call *call);
+
+/* notice.c: subscriptions, listen streams and change notices */
+
+#define SESSION_MAX_URIS 256
+#define URI_MAX_BYTES 4096
+/* -E2BIG past a limit. `told` says that the lane's process already knows. */
+MUST_USE int notice_subscribe(struct session *session, struct span uri, bool told);
+void notice_unsubscribe(struct session *session, struct span uri);
+void notice_unsubscribe_all(struct session *session);
+void notice_listen(struct call *call, const struct rpc_message *request, unsigned offers);
+void notice_listener_gone(struct call *call);
+/* Tells a lane's new process what its clients follow. */
+void notice_restore(struct lane *lane);
+/* Starts our own listen on a modern process. */
+void notice_watch(struct lane *lane);
+/* Tells a lane's clients that every list may have changed. */
+void notice_announce(struct lane *lane);
+void notice_relay(struct lane *lane, const struct rpc_message *notice);
+void notice_end_listener(struct call *call);
+
+/* tasks.c: whose legacy task is whose */
+
+void tasks_record(struct call *call, struct span result);
+bool tasks_allow(const struct call *call, const struct rpc_message *request);
+void tasks_filter(struct buf *out, const struct call *call, struct span result);
+/* Progress that outlives its call, and status notices. */
+void tasks_relay(struct lane *lane, const struct rpc_message *notice);
+/* A NULL session stands for all. */
+void tasks_forget(struct lane *lane, const struct session *session);
+
+/* catalog.c: a process's tool list */
+
+void catalog_fetch(struct lane *lane);
+/* Takes note of a `tools/list` result on its way to a client. */
+void catalog_observe(struct lane *lane, const struct call *call, struct span result);
+void catalog_invalidate(struct lane *lane);
+struct span catalog_find(const struct lane *lane, struct span name);
+
+/* cache.c: answers for a sleeping server */
+
+/* Servers offer clients different things according to their capabilities. */
+uint64_t cache_profile(struct span capabilities);
+/* For RPC_INITIALIZE, RPC_TOOLS_LIST and RPC_PROMPTS_LIST. */
+void cache_put(struct bridge *bridge, enum rpc_method method, uint64_t profile, struct span result);
+void cache_load(struct bridge *bridge, const char *name, struct span body);
+struct span cache_get(const struct bridge *bridge, enum rpc_method method, uint64_t profile);
+bool cache_knows_version(const struct bridge *bridge, struct span version);
+/* RPC_OTHER drops all. cache_free() leaves the records. */
+void cache_drop(struct bridge *bridge, enum rpc_method method);
+void cache_free(struct bridge *bridge);
+void cache_save(struct bridge *bridge);
+/* Whether the call could be answered without waking the server. */
+bool cache_answer(struct call *call, const struct rpc_message *request);
+
+/* records.c: what the next manager needs */
+
+void records_load(struct bridge *bridge);
+void records_put(struct bridge *bridge, const char *name, const struct buf *body);
+void records_delete(struct bridge *bridge, const char *name);
+void records_save_server(struct bridge *bridge);
+void records_save_session(struct session *session);
+void records_delete_session(struct session *session);
+void records_save_lane(struct lane *lane);
+/* Answers 202 once all that was saved so far would survive a crash. */
+void records_acknowledge(struct bridge *bridge, struct api_request *req);
