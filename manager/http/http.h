@@ -14,6 +14,8 @@
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <string.h>
+#include <strings.h>
 
 struct bufferevent;
 struct evbuffer;
@@ -51,8 +53,8 @@ struct http_request {
     struct http_headers headers;
     char *body; /* never NULL, followed by a NUL; the handler may change it in place */
     size_t body_len;
-    bool local; /* it came through the Unix socket */
-    bool secure; /* it came over TLS */
+    bool local;    /* it came through the Unix socket */
+    bool secure;   /* it came over TLS */
     void *context; /* belongs to the owner of the server */
 };
 
@@ -61,6 +63,14 @@ const char *http_method_name(enum http_method method);
 /* The value of the first header of that name, in any letter case, or NULL. */
 const char *http_headers_find(const struct http_headers *headers, const char *name);
 const char *http_header(const struct http_request *req, const char *name);
+
+static inline bool http_field_is(const struct http_field *field, const char *name)
+{
+    return field->name_len == strlen(name) && strcasecmp(field->name, name) == 0;
+}
+
+/* Whether a comma-separated value (NULL is fine) has that word, in any letter case. */
+bool http_list_has(const char *value, const char *word);
 
 /* Whether a Content-Type value (NULL is fine) names that media type, whatever its parameters. */
 bool http_media_type_is(const char *value, const char *type);
@@ -77,6 +87,9 @@ bool http_query_flag(const struct http_request *req, const char *name);
 
 /* Adds a header to the coming response. Control characters in the value become spaces. */
 void http_add_header(struct http_request *req, const char *name, const char *value);
+
+/* The same for a field that came out of the HTTP parser, and needs no cleaning. */
+void http_add_field(struct http_request *req, const struct http_field *field);
 
 /* Sends a complete response and finishes the request. content_type may be NULL. */
 void http_respond(struct http_request *req, int status, const char *content_type, const void *body,
@@ -105,9 +118,15 @@ void http_stream_write_buffer(struct http_request *req, struct evbuffer *data); 
 void http_stream_end(struct http_request *req);
 bool http_stream_begun(const struct http_request *req);
 
+/* Begins a stream to which the caller then writes exactly len bytes, or which it aborts. */
+void http_stream_begin_sized(struct http_request *req, int status, const char *content_type,
+                             uint64_t len);
+
 /* Writes are never refused, so the writer bounds the queue: once the stream is congested, it
  * either pauses its source until on_drain, or gives up on the client with http_abort(). */
-enum { HTTP_CONGESTED_BYTES = 256 * 1024 };
+enum {
+    HTTP_CONGESTED_BYTES = 256 * 1024
+};
 size_t http_stream_queued(const struct http_request *req);
 bool http_stream_congested(const struct http_request *req);
 
@@ -117,6 +136,9 @@ bool http_stream_congested(const struct http_request *req);
 void http_sse_begin(struct http_request *req);
 void http_sse_send(struct http_request *req, const char *type, const char *id, const char *data,
                    size_t len);
+
+/* Switches those comments on or off, for a writer that is not always between two events. */
+void http_sse_keep_alive(struct http_request *req, bool enabled);
 
 /* Answers 101 and finishes the request. The caller owns the result, which carries the raw
  * connection (TLS included) and is not yet enabled for reading. Its input may already hold bytes
