@@ -13,12 +13,14 @@
  * be kept across an asynchronous step. Every api_reply_*() finishes it. */
 #pragma once
 
+#include "base/error.h"
 #include "manager/http/http.h"
 
+struct buf;
 struct cJSON;
-struct error;
 struct manager;
 struct token;
+struct workspace;
 
 /* Each level includes those before it. */
 enum api_access {
@@ -30,13 +32,15 @@ enum api_access {
 
 struct api_caller {
     enum api_access access;
-    const char *workspace;     /* the token's workspace; NULL for an admin */
-    const char *id;            /* unique and stable, to bind a session to: the token's, or "admin" */
-    const char *name;          /* for logs: the token's name, "admin", "local" or "anonymous" */
+    const char *workspace; /* the token's workspace; NULL for an admin */
+    const char *id;        /* unique and stable, to bind a session to: the token's, or "admin" */
+    const char *name;      /* for logs: the token's name, "admin", "local" or "anonymous" */
     const struct token *token; /* NULL unless it is a workspace's token */
 };
 
-enum { API_PARAMS_MAX = 3 };
+enum {
+    API_PARAMS_MAX = 3
+};
 
 struct api_request {
     struct manager *manager;
@@ -86,6 +90,25 @@ bool api_may_see_workspace(const struct api_request *req, const char *workspace)
 bool api_may_see_instance(const struct api_request *req, const char *workspace,
                           const char *instance_id);
 
+/* Counts the request against a workspace's caps, as has already happened for one that bears a
+ * workspace's token. Returns false once it has answered 429. The Unix socket has no caps. */
+bool api_charge(struct api_request *req, struct workspace *workspace);
+
+/* Whether the Authorization header is meant for us, and so must not reach a sandbox. */
+bool api_owns_authorization(const struct api_request *req);
+
+/* The headers that can carry our token instead, and leave Authorization to a proxied server. */
+#define API_TOKEN_HEADER "X-Bulkhead-Authorization"
+#define API_AGENTAREA_TOKEN_HEADER "X-AgentArea-Manager-Authorization"
+
+/* Appends what comes before our own paths in the client's URLs: the origin, or the path of
+ * BULKHEAD_PUBLIC_URL if the request came by that URL. */
+void api_add_origin(const struct api_request *req, struct buf *out);
+void api_add_base_path(const struct api_request *req, struct buf *out);
+
+/* Appends the base path, and the request's path up to `rest`: "/mcp/<slug>". */
+void api_add_prefix(const struct api_request *req, struct buf *out);
+
 /* Cuts off the open requests of a token that was revoked. */
 void api_disconnect_token(struct manager *manager, const char *token_id);
 
@@ -96,9 +119,16 @@ struct cJSON *api_parse_body(struct api_request *req);
 /* Sends json and frees it. NULL stands for a failed allocation, and gives a 500. */
 void api_reply_json(struct api_request *req, int status, struct cJSON *json);
 
+/* Sends 200 with {key: array, "total": its length}, and frees the array. NULL gives a 500. */
+void api_reply_list(struct api_request *req, const char *key, struct cJSON *array);
+
+/* Sends 200 with {"message": message, key: value}. */
+void api_reply_done(struct api_request *req, const char *message, const char *key,
+                    const char *value);
+
 /* Sends {"error": code, "code": status, "message": ...}. */
-__attribute__((format(printf, 4, 5))) void
-api_reply_error(struct api_request *req, int status, const char *code, const char *format, ...);
+void api_reply_error(struct api_request *req, int status, const char *code, const char *format, ...)
+    PRINTF(4, 5);
 
 /* The same with err's text, and a status that follows from its errno: EINVAL 400, EPERM and
  * EACCES 403, ENOENT 404, EEXIST and EBUSY 409, E2BIG 413, EDQUOT 429, EAGAIN 503, ETIMEDOUT 504,

@@ -1,0 +1,112 @@
+/* JSON in and out. */
+#include "base/buf.h"
+#include "base/json.h"
+#include "manager/api/api.h"
+#include "manager/manager.h"
+
+static const char json_type[] = "application/json";
+
+static void reply_out_of_memory(struct api_request *req)
+{
+    static const char body[] =
+        "{\"error\":\"out_of_memory\",\"code\":500,\"message\":\"the daemon is out of memory\"}";
+    http_respond(req->http, 500, json_type, body, sizeof(body) - 1);
+}
+
+cJSON *api_parse_body(struct api_request *req)
+{
+    const struct http_request *http = req->http;
+    size_t max_depth = req->manager->settings.max_json_depth;
+    struct error err = { 0 };
+    AUTO_JSON cJSON *json = NULL;
+
+    if (http->body_len > 0 && json_parse(http->body, http->body_len, max_depth, &json, &err) < 0)
+        api_reply_error(req, 400, "invalid_request", "the request body: %s", err.text);
+    else if (!cJSON_IsObject(json))
+        api_reply_error(req, 400, "invalid_request", "the request body must be a JSON object");
+    else
+        return take_ptr(json);
+    return NULL;
+}
+
+void api_reply_json(struct api_request *req, int status, cJSON *json)
+{
+    AUTO_FREE char *text = json ? cJSON_PrintUnformatted(json) : NULL;
+    cJSON_Delete(json);
+    if (text)
+        http_respond(req->http, status, json_type, text, strlen(text));
+    else
+        reply_out_of_memory(req);
+}
+
+void api_reply_list(struct api_request *req, const char *key, cJSON *array)
+{
+    AUTO_JSON cJSON *reply = cJSON_CreateObject();
+    int total = cJSON_GetArraySize(array);
+    bool built = json_add(reply, key, array) && json_add_u64(reply, "total", (uint64_t)total);
+    api_reply_json(req, 200, built ? take_ptr(reply) : NULL);
+}
+
+void api_reply_done(struct api_request *req, const char *message, const char *key,
+                    const char *value)
+{
+    AUTO_JSON cJSON *reply = cJSON_CreateObject();
+    bool built = json_add_str(reply, "message", message) && json_add_str(reply, key, value);
+    api_reply_json(req, 200, built ? take_ptr(reply) : NULL);
+}
+
+void api_reply_error(struct api_request *req, int status, const char *code, const char *format, ...)
+{
+    AUTO_BUF struct buf message = { 0 };
+    AUTO_BUF struct buf body = { 0 };
+    va_list args;
+
+    va_start(args, format);
+    buf_vaddf(&message, format, args);
+    va_end(args);
+
+    buf_addf(&body, "{\"error\":\"%s\",\"code\":%d,\"message\":", code, status);
+    buf_add_json(&body, buf_str(&message), message.len);
+    buf_add_char(&body, '}');
+    if (message.failed || body.failed) {
+        reply_out_of_memory(req);
+        return;
+    }
+
+    if (status == 429 || status == 503)
+        http_add_header(req->http, "Retry-After", "1");
+    http_respond(req->http, status, json_type, body.data, body.len);
+}
+
+static int status_of(int code)
+{
+    switch (code) {
+    case EINVAL:
+        return 400;
+    case EPERM:
+    case EACCES:
+        return 403;
+    case ENOENT:
+        return 404;
+    case EEXIST:
+    case EBUSY:
+        return 409;
+    case E2BIG:
+        return 413;
+    case EDQUOT:
+        return 429;
+    case EAGAIN:
+        return 503;
+    case ETIMEDOUT:
+        return 504;
+    case ENOSPC:
+        return 507;
+    default:
+        return 500;
+    }
+}
+
+void api_reply_failure(struct api_request *req, const char *code, const struct error *err)
+{
+    api_reply_error(req, status_of(err->code), code, "%s", err->text);
+}
