@@ -1,0 +1,223 @@
+#include "manager/policy/pins.h"
+
+#include "base/clock.h"
+#include "base/log.h"
+#include "base/str.h"
+#include "manager/manager.h"
+#include "manager/store/store.h"
+#include "manager/workspace/workspace.h"
+
+#include <openssl/sha.h>
+
+enum {
+    PINS_MAX = 2048,
+    PINS_BYTES_MAX = 8 * MIB,
+    DEFINITION_BYTES_MAX = 256 * KIB,
+    /* A server must not keep its first list open for ever by always promising another page. */
+    TRUST_MS = 60000,
+};
+
+/* A row with this name, which no tool can have, records that even an empty first list was seen. */
+static const char seen_marker[] = "";
+
+static size_t text_bytes(const char *text)
+{
+    return text ? strlen(text) : 0;
+}
+
+static void replace(struct pins *pins, char **slot, char *text)
+{
+    pins->bytes += text_bytes(text) - text_bytes(*slot);
+    free(*slot);
+    *slot = text;
+}
+
+static void free_pin(UNUSED const char *name, void *value, UNUSED void *arg)
+{
+    struct pin *pin = value;
+    free(pin->approved);
+    free(pin->pending);
+    free(pin);
+}
+
+void pins_free(struct pins *pins)
+{
+    if (!pins)
+        return;
+    map_each(&pins->tools, free_pin, NULL);
+    map_done(&pins->tools);
+    free(pins);
+}
+
+/* Finds the entry, or adds a zeroed one of that size. */
+static void *obtain(struct map *map, const char *key, size_t size)
+{
+    void *found = map_get(map, key);
+    if (found)
+        return found;
+
+    AUTO_FREE void *fresh = calloc(1, size);
+    return fresh && map_put(map, key, fresh) == 0 ? take_ptr(fresh) : NULL;
+}
+
+static int load_row(const struct store_row *row, void *arg, struct error *err)
+{
+    struct policies *policies = arg;
+    const char *name = store_row_text(row, 1);
+
+    struct pins *pins = obtain(&policies->instances, store_row_text(row, 0), sizeof(*pins));
+    if (!pins)
+        return error_oom(err);
+    if (streq(name, seen_marker))
+        return 0;
+
+    const char *approved = store_row_text(row, 2), *pending = store_row_text(row, 3);
+    struct pin *pin = obtain(&pins->tools, name, sizeof(*pin));
+    if (!pin || str_set(&pin->approved, *approved ? approved : NULL) < 0 ||
+        str_set(&pin->pending, *pending ? pending : NULL) < 0)
+        return error_oom(err);
+    pins->bytes += strlen(approved) + strlen(pending);
+    return 0;
+}
+
+int pins_load(struct manager *manager, struct error *err)
+{
+    return store_read(manager->store, "SELECT instance_id, tool, approved, pending FROM tool_pins",
+                      load_row, manager->policies, err);
+}
+
+static void save(const struct instance *instance, const char *name, const struct pin *pin)
+{
+    struct store_batch *batch = store_batch_new();
+    struct error err;
+
+    store_batch_add(batch,
+                    "INSERT OR REPLACE INTO tool_pins (instance_id, tool, approved, pending) "
+                    "VALUES (?, ?, ?, ?)",
+                    STORE_TEXT(instance->id), STORE_TEXT(name), STORE_TEXT(pin->approved),
+                    STORE_TEXT(pin->pending));
+    if (store_commit(instance->manager->store, batch, NULL, NULL, &err) < 0)
+        log_write(LOG_LEVEL_ERROR, instance->workspace->id, instance->id,
+                  "store the pin of tool \"%s\": %s", name, err.text);
+}
+
+struct pins *pins_find(const struct instance *instance)
+{
+    return map_get(&instance->manager->policies->instances, instance->id);
+}
+
+struct pins *pins_begin(struct instance *instance)
+{
+    struct pins *pins = pins_find(instance);
+    if (pins || instance->state == INSTANCE_DELETED)
+        return pins;
+
+    pins = obtain(&instance->manager->policies->instances, instance->id, sizeof(*pins));
+    if (pins) {
+        pins->trusting_until_ms = clock_now_ms() + TRUST_MS;
+        save(instance, seen_marker, &(struct pin){ 0 });
+    }
+    return pins;
+}
+
+void pins_end(struct pins *pins, bool last_page)
+{
+    if (last_page)
+        pins->trusting_until_ms = 0;
+}
+
+static bool is_trusting(const struct pins *pins)
+{
+    return pins->trusting_until_ms > 0 && clock_now_ms() < pins->trusting_until_ms;
+}
+
+/* The same for any order of keys, spacing or way of escaping. NULL for one that is too large, or
+ * that two parsers could read differently. */
+static char *canonical(struct span definition, size_t max_depth)
+{
+    AUTO_JSON cJSON *json = NULL;
+    struct error err;
+
+    if (definition.len > DEFINITION_BYTES_MAX ||
+        json_parse(definition.data, definition.len, max_depth, &json, &err) < 0 ||
+        json_sort_keys(json) < 0)
+        return NULL;
+    return cJSON_PrintUnformatted(json);
+}
+
+static void report(struct instance *instance, const char *name, const char *what)
+{
+    instance_logf(instance, "the tool \"%s\" %s", name, what);
+    log_write(LOG_LEVEL_WARN, instance->workspace->id, instance->id, "the tool \"%s\" %s", name,
+              what);
+}
+
+static bool has_room(const struct pins *pins, const struct pin *pin, const char *text)
+{
+    return text && (pin || pins->tools.len < PINS_MAX) &&
+           pins->bytes + strlen(text) <= PINS_BYTES_MAX;
+}
+
+bool pins_observe(struct instance *instance, struct pins *pins, const char *name,
+                  struct span definition)
+{
+    AUTO_FREE char *text = canonical(definition, instance->manager->settings.max_json_depth);
+    struct pin *pin = map_get(&pins->tools, name);
+
+    if (text && pin && streq(text, pin->approved)) {
+        pin->unreadable = false;
+        if (pin->pending) {
+            replace(pins, &pin->pending, NULL);
+            save(instance, name, pin);
+        }
+        return true;
+    }
+    if (text && pin && streq(text, pin->pending))
+        return false;
+
+    bool first_sight = !pin && is_trusting(pins);
+    if (!has_room(pins, pin, text) || !(pin = obtain(&pins->tools, name, sizeof(*pin)))) {
+        if (pin)
+            pin->unreadable = true;
+        if (!pins->full)
+            report(instance, name,
+                   "is withheld: its definition is ambiguous JSON, or past the limits for pins "
+                   "(256 KiB each; 2048 tools and 8 MiB in all)");
+        pins->full = true;
+        return false;
+    }
+
+    replace(pins, first_sight ? &pin->approved : &pin->pending, take_ptr(text));
+    save(instance, name, pin);
+    if (!first_sight)
+        report(instance, name,
+               pin->approved ? "has changed, and is withheld until `bulkhead approve`"
+                             : "is new, and is withheld until `bulkhead approve`");
+    return first_sight;
+}
+
+bool pins_allow_call(const struct instance *instance, const char *name)
+{
+    /* Before the first list there is no definition that could have changed. */
+    const struct pins *pins = pins_find(instance);
+    if (!pins)
+        return true;
+
+    const struct pin *pin = map_get(&pins->tools, name);
+    return pin ? pin->approved && !pin->pending && !pin->unreadable : is_trusting(pins);
+}
+
+void pins_approve(struct pins *pins, struct pin *pin, char *definition)
+{
+    if (streq(pin->pending, definition))
+        replace(pins, &pin->pending, NULL);
+    replace(pins, &pin->approved, definition);
+    pin->unreadable = false;
+}
+
+void pins_hash(const char *definition, char hash[PIN_HASH_SIZE])
+{
+    unsigned char digest[SHA256_DIGEST_LENGTH];
+    SHA256((const unsigned char *)definition, strlen(definition), digest);
+    hex_encode(digest, sizeof(digest), stpcpy(hash, "sha256:"));
+}
