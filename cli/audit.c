@@ -1,0 +1,158 @@
+#include "base/buf.h"
+#include "base/json.h"
+#include "base/str.h"
+#include "base/units.h"
+#include "cli/client.h"
+#include "cli/commands.h"
+#include "cli/output.h"
+
+#include <inttypes.h>
+
+enum {
+    RECORD_VERSION = 1
+};
+
+static const char *field(const cJSON *record, const char *key)
+{
+    const char *value = json_get_str(record, key);
+    return value ? value : "-";
+}
+
+static void describe_call(const cJSON *record, struct buf *line)
+{
+    buf_addf(line, "%s  %s", field(record, "token"), field(record, "method"));
+    if (json_get(record, "tool"))
+        buf_addf(line, " %s", field(record, "tool"));
+    buf_addf(line, "  %.1f ms", (double)json_get_u64(record, "duration_us", 0) / 1000);
+}
+
+static void describe_connection(const cJSON *record, struct buf *line)
+{
+    const char *host = json_get_str(record, "host"), *address = json_get_str(record, "address");
+
+    buf_addf(line, "connect %s", host ? host : field(record, "address"));
+    if (host && address)
+        buf_addf(line, " (%s)", address);
+    if (json_get(record, "port"))
+        buf_addf(line, " port %" PRIu64, json_get_u64(record, "port", 0));
+    if (json_get(record, "reason"))
+        buf_addf(line, ": %s", field(record, "reason"));
+}
+
+static void describe(const cJSON *record, struct buf *line)
+{
+    const char *type = field(record, "type");
+
+    buf_addf(line, "%s  ", field(record, "time"));
+    if (streq(type, "lost")) {
+        buf_addf(line, "%" PRIu64 " records were lost", json_get_u64(record, "records", 0));
+        return;
+    }
+    buf_addf(line, "%-9s  %s/%s  ", field(record, "outcome"), field(record, "workspace"),
+             field(record, "instance"));
+    if (streq(type, "connection"))
+        describe_connection(record, line);
+    else
+        describe_call(record, line);
+}
+
+struct printer {
+    enum {
+        AS_TEXT,
+        AS_ARRAY,
+        AS_LINES
+    } form;
+    size_t count;
+};
+
+static int print_record(char *text, size_t length, void *context, struct error *err)
+{
+    struct printer *printer = context;
+    /* Not the strict parser: a record may quote a client's JSON, repeated keys and all. */
+    AUTO_JSON cJSON *record = cJSON_ParseWithLength(text, length);
+    AUTO_BUF struct buf line = { 0 };
+
+    if (json_get_u64(record, "v", 0) > RECORD_VERSION)
+        return error_say(err, EPROTO, "the audit log has a record from a newer Bulkhead; upgrade");
+    if (printer->form == AS_ARRAY)
+        printf("%s%s", printer->count++ ? ",\n" : "[\n", text);
+    else if (printer->form == AS_LINES)
+        puts(text);
+    else
+        describe(record, &line);
+
+    if (line.len > 0)
+        output_line(stdout, "%s", line.data);
+    return ferror(stdout) ? error_set(err, errno, "write the records") : 0;
+}
+
+/* A deleted instance's records are still there, under its id. */
+static int add_instance(const struct cli_args *args, struct client_path *path, struct error *err)
+{
+    AUTO_JSON cJSON *instance = NULL;
+    int r = client_find_operand(args, &instance, err);
+    if (r < 0 && r != -ENOENT)
+        return r;
+    client_path_query(path, "instance",
+                      instance ? json_get_str(instance, "instance_id") : args->operands[0]);
+    return 0;
+}
+
+static int audit(const struct cli_args *args, struct error *err)
+{
+    static const char *const passed[] = {
+        "workspace", "type", "token", "method", "tool", "outcome", "since", "tail",
+    };
+    const char *since = cli_value(args, "since"), *tail = cli_value(args, "tail");
+    bool follow = cli_flag(args, "follow");
+    struct client_path path = client_path("/audit");
+    uint64_t number;
+
+    if (since && parse_duration(since, &number, err) < 0)
+        return cli_usage_error(args, "--since: %s", err->text);
+    if (tail && parse_uint(tail, 0, INT32_MAX, &number, err) < 0)
+        return cli_usage_error(args, "--tail: %s", err->text);
+    if (args->operand_count > 0 && add_instance(args, &path, err) < 0)
+        return error_code(err);
+    for (size_t i = 0; i < ARRAY_LEN(passed); i++)
+        client_path_query(&path, passed[i], cli_value(args, passed[i]));
+    client_path_query(&path, "follow", follow ? "1" : NULL);
+
+    struct printer printer = { AS_TEXT };
+    if (cli_flag(args, "json"))
+        printer.form = follow ? AS_LINES : AS_ARRAY;
+    if (follow)
+        setlinebuf(stdout);
+    if (client_stream("GET", path, NULL, print_record, &printer, err) < 0)
+        return error_code(err);
+    if (printer.form == AS_ARRAY)
+        puts(printer.count ? "\n]" : "[]");
+    return 0;
+}
+
+const struct cli_command command_audit = {
+    .name = "audit",
+    .operands = "[INSTANCE]",
+    .summary = "Show who called what, and where servers connected",
+    .description = "Arguments and results are recorded only under BULKHEAD_AUDIT=full, and shown "
+                   "only by --json. With --follow, --json prints one object a line.",
+    .examples = "bulkhead audit --since 1h notes\n"
+                "bulkhead audit --outcome denied --workspace acme\n"
+                "bulkhead audit -f --tail 0 --type connection\n",
+    .options =
+        (const struct cli_option[]){
+            { "follow", 'f', NULL, "Go on printing new records" },
+            { "tail", 'n', "N", "Start with the last N records" },
+            { "since", 0, "TIME", "Only records newer than this, such as 15m" },
+            { "type", 0, "TYPE", "call or connection" },
+            { "token", 0, "NAME", "Only the calls made with this token" },
+            { "method", 0, "METHOD", "Only this JSON-RPC method" },
+            { "tool", 0, "TOOL", "Only the calls of this tool" },
+            { "outcome", 0, "OUTCOME", "ok, error, denied, cancelled, failed, unknown or allowed" },
+            CLI_OPTION_WORKSPACE,
+            CLI_OPTION_JSON,
+            { 0 },
+        },
+    .max_operands = 1,
+    .run = audit,
+};

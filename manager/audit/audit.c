@@ -1,0 +1,197 @@
+/* The queue between the loop, which makes lines, and the thread, which writes them. */
+#include "base/log.h"
+#include "manager/audit/internal.h"
+
+#include <event2/event.h>
+#include <inttypes.h>
+#include <string.h>
+
+enum {
+    FLUSH_MS = 200,
+    FLUSH_BYTES = 128 * KIB,
+    QUEUE_BYTES_MAX = 16 * MIB,
+    JOBS_MAX = 1024,
+};
+
+static void add_line_head(struct audit *audit)
+{
+    uint64_t now_ms = clock_wall_ms();
+    if (now_ms != audit->stamp_ms)
+        clock_format(now_ms, audit->stamp);
+    audit->stamp_ms = now_ms;
+
+    audit->line_start = audit->queued.len;
+    buf_add_str(&audit->queued, "{\"v\":1,\"time\":\"");
+    buf_add_str(&audit->queued, audit->stamp);
+    buf_add_char(&audit->queued, '"');
+}
+
+/* Returns false if there was no memory for the line, which is then taken back. */
+static bool add_line_tail(struct audit *audit)
+{
+    buf_add_str(&audit->queued, "}\n");
+    if (!audit->queued.failed)
+        return true;
+    audit->queued.failed = false;
+    audit->queued.len = audit->line_start;
+    return false;
+}
+
+static void arm_timer(struct audit *audit)
+{
+    if (!audit->timer_armed)
+        audit->timer_armed = evtimer_add(audit->timer, TIMEVAL_MS(FLUSH_MS)) == 0;
+}
+
+struct buf *audit_open_line(struct audit *audit)
+{
+    if (audit->queued.len >= QUEUE_BYTES_MAX) {
+        audit->lost++;
+        return NULL;
+    }
+    add_line_head(audit);
+    return &audit->queued;
+}
+
+void audit_close_line(struct audit *audit)
+{
+    audit->lost += !add_line_tail(audit);
+    if (audit->queued.len >= FLUSH_BYTES)
+        audit_flush(audit);
+    arm_timer(audit);
+}
+
+static void run_write(struct audit_job *job, struct journal *journal)
+{
+    struct audit *audit = CONTAINER_OF(job, struct audit, write.job);
+    const struct buf *lines = &audit->write.lines;
+
+    if (journal_append(journal, lines->data, lines->len, &audit->write.written,
+                       &audit->write.err) == 0)
+        audit->write.err.code = 0;
+}
+
+static void finish_write(struct audit_job *job)
+{
+    struct audit *audit = CONTAINER_OF(job, struct audit, write.job);
+    struct buf *lines = &audit->write.lines;
+    bool failed = audit->write.err.code != 0;
+
+    if (failed) {
+        /* If the last line told of earlier losses, they are untold again. */
+        for (size_t i = audit->write.written; i < lines->len; i++)
+            audit->lost += lines->data[i] == '\n';
+        audit->lost += audit->write.owned_up - (audit->write.owned_up > 0);
+        if (!audit->failing)
+            log_error("audit records are being lost: %s", audit->write.err.text);
+    }
+    audit->failing = failed;
+    audit->write.running = false;
+
+    /* Under load the two buffers take turns; at rest their memory goes back. */
+    if (audit->queued.len > 0 && lines->cap <= 4 * FLUSH_BYTES)
+        buf_reset(lines);
+    else
+        buf_done(lines);
+}
+
+void audit_flush(struct audit *audit)
+{
+    if (audit->write.running || (audit->queued.len == 0 && audit->lost == 0))
+        return;
+
+    audit->write.owned_up = 0;
+    if (audit->lost > 0) {
+        add_line_head(audit);
+        buf_addf(&audit->queued, ",\"type\":\"lost\",\"records\":%" PRIu64, audit->lost);
+        audit->write.owned_up = add_line_tail(audit) ? audit->lost : 0;
+        audit->lost -= audit->write.owned_up;
+    }
+
+    struct buf spare = audit->write.lines;
+    audit->write.lines = audit->queued;
+    audit->queued = spare;
+    audit->write.running = true;
+    if (worker_submit(audit->worker, &audit->write.job.job) < 0) {
+        audit->write.written = 0;
+        error_format(&audit->write.err, EBUSY, false, "the audit thread has too much to do");
+        finish_write(&audit->write.job);
+    }
+}
+
+static void on_timer(UNUSED evutil_socket_t fd, UNUSED short what, void *arg)
+{
+    struct audit *audit = arg;
+    audit->timer_armed = false;
+    audit_flush(audit);
+    if (audit->queued.len > 0)
+        arm_timer(audit);
+}
+
+static void run_jobs(struct worker_job *jobs, void *arg)
+{
+    struct audit *audit = arg;
+    for (; jobs; jobs = jobs->next) {
+        struct audit_job *job = CONTAINER_OF(jobs, struct audit_job, job);
+        job->run(job, &audit->journal);
+    }
+}
+
+static void finish_job(struct worker_job *finished, bool abandoned, UNUSED void *arg)
+{
+    struct audit_job *job = CONTAINER_OF(finished, struct audit_job, job);
+    if (!abandoned || job->finish == finish_write)
+        job->finish(job);
+}
+
+int audit_start(struct manager *manager, struct error *err)
+{
+    struct audit *audit = manager->audit = calloc(1, sizeof(*audit));
+    if (!audit)
+        return error_oom(err);
+
+    const struct worker_config config = {
+        .name = "audit",
+        .run = run_jobs,
+        .finish = finish_job,
+        .userdata = audit,
+        .max_jobs = JOBS_MAX,
+    };
+    audit->manager = manager;
+    audit->write.job = (struct audit_job){ .run = run_write, .finish = finish_write };
+    audit->timer = evtimer_new(manager->base, on_timer, audit);
+    TAILQ_INIT(&audit->readers);
+
+    int r = journal_open(&audit->journal, manager->state_fd, manager->settings.audit_bytes, err);
+    if (r == 0)
+        r = audit->timer ? worker_new(manager->base, &config, &audit->worker, err) : error_oom(err);
+    if (r == 0)
+        r = audit_add_routes(manager, err);
+    if (r < 0)
+        audit_stop(manager);
+    return r;
+}
+
+void audit_stop(struct manager *manager)
+{
+    struct audit *audit = take_ptr(manager->audit);
+    if (!audit)
+        return;
+
+    worker_free(audit->worker);
+    audit_end_readers(audit);
+
+    size_t written;
+    struct error err;
+    if (audit->queued.len > 0 &&
+        journal_append(&audit->journal, audit->queued.data, audit->queued.len, &written, &err) < 0)
+        log_error("audit records are being lost: %s", err.text);
+
+    if (audit->timer)
+        event_free(audit->timer);
+    journal_close(&audit->journal);
+    buf_done(&audit->queued);
+    buf_done(&audit->write.lines);
+    buf_done(&audit->scratch);
+    free(audit);
+}

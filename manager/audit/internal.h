@@ -1,0 +1,55 @@
+/* What the files of this folder share. */
+#pragma once
+
+#include "base/clock.h"
+#include "manager/audit/audit.h"
+#include "manager/audit/journal.h"
+#include "manager/manager.h"
+#include "manager/worker/worker.h"
+
+/* Work for the audit thread, which alone touches the journal. */
+struct audit_job {
+    struct worker_job job;
+    void (*run)(struct audit_job *job, struct journal *journal);
+    void (*finish)(struct audit_job *job);
+};
+
+struct audit {
+    struct manager *manager;
+    struct worker *worker;
+    struct journal journal;
+    TAILQ_HEAD(, audit_reader) readers;
+    size_t reader_count;
+
+    struct buf queued; /* lines that wait for the next write */
+    size_t line_start; /* in `queued`, of the line that is being built */
+    uint64_t lost;     /* lines that no record has yet owned up to */
+    struct event *timer;
+    bool timer_armed, failing;
+
+    struct {
+        struct audit_job job;
+        struct buf lines;
+        uint64_t owned_up; /* the count of lost lines that it reports */
+        size_t written;
+        struct error err;
+        bool running;
+    } write;
+
+    struct buf scratch;
+    uint64_t stamp_ms;
+    char stamp[CLOCK_TEXT_SIZE];
+};
+
+/* Starts a line with its version and time, and returns where its other members go, each with a
+ * comma before it. Returns NULL, and counts the loss, if too much is queued. */
+struct buf *audit_open_line(struct audit *audit);
+void audit_close_line(struct audit *audit);
+
+/* Hands the queued lines to the thread, unless a write is still running. */
+void audit_flush(struct audit *audit);
+
+MUST_USE int audit_add_routes(struct manager *manager, struct error *err);
+
+/* Ends every reader. The thread must be gone. */
+void audit_end_readers(struct audit *audit);

@@ -1,0 +1,192 @@
+/* What a line says. */
+#include "base/str.h"
+#include "manager/api/api.h"
+#include "manager/audit/internal.h"
+#include "manager/instance/instance.h"
+#include "manager/mcp/rpc.h"
+#include "manager/workspace/workspace.h"
+
+enum {
+    NAME_BYTES_MAX = 256,
+    VALUE_BYTES_MAX = 64 * KIB
+};
+
+struct audit_call {
+    struct manager *manager;
+    uint32_t slot;
+    uint64_t started_us;
+    bool is_tool_call;
+    size_t len;
+    char members[]; /* those that are known from the request */
+};
+
+static void add_text(struct buf *line, const char *member, const char *text)
+{
+    if (!text)
+        return;
+    buf_add_str(line, member);
+    buf_add_json(line, text, strlen(text));
+}
+
+static void add_owner(struct buf *line, const struct instance *instance)
+{
+    add_text(line, ",\"workspace\":", instance->workspace->id);
+    add_text(line, ",\"instance\":", instance->id);
+}
+
+/* A name that is too long, or is no proper string, is shown as it was written, and cut. */
+static void add_name(struct buf *line, const char *member, struct span value)
+{
+    char name[NAME_BYTES_MAX];
+    if (!value.data)
+        return;
+
+    ptrdiff_t len = scan_string_copy(value, name, sizeof(name));
+    buf_add_str(line, member);
+    if (len >= 0)
+        buf_add_json(line, name, (size_t)len);
+    else
+        buf_add_json(line, value.data, MIN(value.len, sizeof(name)));
+}
+
+static void add_value(struct buf *line, const char *name, struct span value)
+{
+    if (!value.data)
+        return;
+    if (value.len > VALUE_BYTES_MAX || !utf8_valid(value.data, value.len)) {
+        buf_addf(line, ",\"%s_bytes\":%zu", name, value.len);
+        return;
+    }
+
+    buf_addf(line, ",\"%s\":", name);
+    char *copy = buf_reserve(line, value.len);
+    if (!copy)
+        return;
+    /* In valid JSON these can only be white space between tokens. */
+    for (size_t i = 0; i < value.len; i++)
+        copy[i] = value.data[i] == '\n' || value.data[i] == '\r' ? ' ' : value.data[i];
+    buf_commit(line, value.len);
+}
+
+static void describe_request(struct buf *line, const struct api_request *req,
+                             const struct instance *instance, const struct rpc_message *message)
+{
+    buf_add_str(line, ",\"type\":\"call\"");
+    add_owner(line, instance);
+    add_text(line, ",\"token\":", req->caller.name);
+    add_text(line, ",\"token_id\":", req->caller.token ? req->caller.id : NULL);
+    add_name(line, ",\"method\":", message->method_name);
+    if (message->method == RPC_TOOLS_CALL)
+        add_name(line, ",\"tool\":", message->name);
+    if (req->manager->settings.audit == SETTINGS_AUDIT_FULL)
+        add_value(line, "arguments", message->arguments);
+}
+
+struct audit_call *audit_call_begin(const struct api_request *req, const struct instance *instance,
+                                    const struct rpc_message *message)
+{
+    struct manager *manager = req->manager;
+    struct buf *members = &manager->audit->scratch;
+
+    buf_recycle(members);
+    if (manager->settings.audit != SETTINGS_AUDIT_OFF)
+        describe_request(members, req, instance, message);
+
+    struct audit_call *call = members->failed ? NULL : malloc(sizeof(*call) + members->len);
+    if (!call) {
+        manager->audit->lost++;
+        return NULL;
+    }
+    *call = (struct audit_call){
+        .manager = manager,
+        .slot = instance->workspace->slot,
+        .started_us = clock_now_us(),
+        .is_tool_call = message->method == RPC_TOOLS_CALL,
+        .len = members->len,
+    };
+    memcpy(call->members, buf_str(members), members->len);
+    return call;
+}
+
+static bool reports_tool_error(struct span response)
+{
+    static const char key[] = "isError";
+    return response.data && memmem(response.data, response.len, key, sizeof(key) - 1) &&
+           scan_is_true(scan_get(scan_get(response, "result"), key));
+}
+
+static void count(const struct audit_call *call, enum audit_outcome outcome, uint64_t duration_us)
+{
+    struct manager *manager = call->manager;
+    struct workspace *workspace = workspace_find_slot(manager, call->slot);
+    if (!workspace)
+        return;
+
+    if (outcome == AUDIT_DENIED) {
+        metrics_count(manager, workspace, METRICS_POLICY_DENIALS);
+        return;
+    }
+    metrics_count(manager, workspace, METRICS_CALLS);
+    metrics_observe(manager, METRICS_CALL_TIME, duration_us);
+    if (outcome == AUDIT_ERROR || outcome == AUDIT_FAILED)
+        metrics_count(manager, workspace, METRICS_CALL_ERRORS);
+}
+
+static void write_call(const struct audit_call *call, enum audit_outcome outcome,
+                       uint64_t duration_us, struct span response)
+{
+    static const char *const outcomes[] = {
+        [AUDIT_OK] = "ok",         [AUDIT_ERROR] = "error",   [AUDIT_CANCELLED] = "cancelled",
+        [AUDIT_FAILED] = "failed", [AUDIT_DENIED] = "denied", [AUDIT_UNKNOWN] = "unknown",
+    };
+    struct buf *line = audit_open_line(call->manager->audit);
+    if (!line)
+        return;
+
+    buf_add(line, call->members, call->len);
+    buf_add_str(line, ",\"outcome\":\"");
+    buf_add_str(line, outcomes[outcome]);
+    buf_add_str(line, "\",\"duration_us\":");
+    buf_add_u64(line, duration_us);
+    if (call->manager->settings.audit == SETTINGS_AUDIT_FULL) {
+        add_value(line, "result", scan_get(response, "result"));
+        add_value(line, "error", scan_get(response, "error"));
+    }
+    audit_close_line(call->manager->audit);
+}
+
+void audit_call_end(struct audit_call *call, enum audit_outcome outcome, const char *response,
+                    size_t len)
+{
+    if (!call)
+        return;
+
+    const struct span text = { response, len };
+    uint64_t duration_us = clock_now_us() - call->started_us;
+    if (outcome == AUDIT_OK && call->is_tool_call && reports_tool_error(text))
+        outcome = AUDIT_ERROR;
+
+    count(call, outcome, duration_us);
+    if (call->len > 0)
+        write_call(call, outcome, duration_us, text);
+    free(call);
+}
+
+void audit_connection(const struct instance *instance, const struct audit_connection *connection)
+{
+    struct manager *manager = instance->manager;
+    struct buf *line =
+        manager->settings.audit == SETTINGS_AUDIT_OFF ? NULL : audit_open_line(manager->audit);
+    if (!line)
+        return;
+
+    buf_add_str(line, ",\"type\":\"connection\"");
+    add_owner(line, instance);
+    add_text(line, ",\"host\":", connection->host);
+    add_text(line, ",\"address\":", connection->address);
+    if (connection->port)
+        buf_addf(line, ",\"port\":%u", connection->port);
+    add_text(line, ",\"outcome\":", connection->outcome);
+    add_text(line, ",\"reason\":", connection->reason);
+    audit_close_line(manager->audit);
+}
