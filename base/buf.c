@@ -26,6 +26,14 @@ void buf_reset(struct buf *b)
         b->data[0] = '\0';
 }
 
+void buf_recycle(struct buf *b)
+{
+    if (b->cap > 8 * KIB)
+        buf_done(b);
+    else
+        buf_reset(b);
+}
+
 char *buf_reserve(struct buf *b, size_t n)
 {
     if (b->failed || n > SIZE_MAX / 4 - b->len) {
@@ -71,6 +79,17 @@ void buf_add_str(struct buf *b, const char *s)
 void buf_add_char(struct buf *b, char c)
 {
     buf_add(b, &c, 1);
+}
+
+void buf_add_u64(struct buf *b, uint64_t n)
+{
+    char digits[20];
+    size_t first = sizeof digits;
+
+    do
+        digits[--first] = (char)('0' + n % 10);
+    while (n /= 10);
+    buf_add(b, digits + first, sizeof digits - first);
 }
 
 void buf_vaddf(struct buf *b, const char *fmt, va_list ap)

@@ -24,6 +24,9 @@ void buf_wipe(struct buf *b);
 /* Empties the buffer and clears `failed`, but keeps its memory. */
 void buf_reset(struct buf *b);
 
+/* As buf_reset, but gives the memory back if an unusually large text made it grow. */
+void buf_recycle(struct buf *b);
+
 /* Makes room for n more bytes and returns where they go, or NULL. Follow with buf_commit. */
 char *buf_reserve(struct buf *b, size_t n);
 void buf_commit(struct buf *b, size_t n);
@@ -31,6 +34,7 @@ void buf_commit(struct buf *b, size_t n);
 void buf_add(struct buf *b, const void *data, size_t n);
 void buf_add_str(struct buf *b, const char *s);
 void buf_add_char(struct buf *b, char c);
+void buf_add_u64(struct buf *b, uint64_t n); /* in decimal */
 void buf_addf(struct buf *b, const char *fmt, ...) PRINTF(2, 3);
 void buf_vaddf(struct buf *b, const char *fmt, va_list ap) PRINTF(2, 0);
 

@@ -190,3 +190,29 @@ bool json_set(cJSON *object, const char *key, cJSON *value)
     cJSON_DeleteItemFromObjectCaseSensitive(object, key);
     return json_add(object, key, value);
 }
+
+static int compare_keys(const void *a, const void *b)
+{
+    return strcmp((*(cJSON *const *)a)->string, (*(cJSON *const *)b)->string);
+}
+
+int json_sort_keys(cJSON *json)
+{
+    size_t count = 0;
+
+    for (cJSON *child = json->child; child; child = child->next, count++)
+        if (json_sort_keys(child) < 0)
+            return -ENOMEM;
+    if (count < 2 || !cJSON_IsObject(json))
+        return 0;
+
+    AUTO_FREE cJSON **members = calloc(count, sizeof *members);
+    if (!members)
+        return -ENOMEM;
+    for (size_t i = 0; i < count; i++)
+        members[i] = cJSON_DetachItemViaPointer(json, json->child);
+    qsort(members, count, sizeof *members, compare_keys);
+    for (size_t i = 0; i < count; i++)
+        cJSON_AddItemToArray(json, members[i]); /* appends, and keeps the member's name */
+    return 0;
+}

@@ -40,3 +40,7 @@ bool json_add_time(cJSON *object, const char *key, uint64_t wall_ms); /* RFC 333
 
 /* As json_add, but replaces a member of that name. */
 bool json_set(cJSON *object, const char *key, cJSON *value);
+
+/* Sorts the members of every object in it, so that equal values print as equal text.
+ * Returns 0 or -ENOMEM. */
+MUST_USE int json_sort_keys(cJSON *json);

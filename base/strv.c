@@ -72,6 +72,14 @@ char *strv_join(const struct strv *v, const char *separator)
     return buf_take(&text);
 }
 
+bool strv_equal(const struct strv *a, const struct strv *b)
+{
+    for (size_t i = 0; a->len == b->len && i < a->len; i++)
+        if (!streq(a->items[i], b->items[i]))
+            return false;
+    return a->len == b->len;
+}
+
 bool strv_contains(const struct strv *v, const char *s)
 {
     STRV_FOREACH(item, v)

@@ -30,6 +30,7 @@ MUST_USE int strv_split(struct strv *v, const char *text, const char *separators
 /* A new string, or NULL. */
 char *strv_join(const struct strv *v, const char *separator);
 
+bool strv_equal(const struct strv *a, const struct strv *b);
 bool strv_contains(const struct strv *v, const char *s);
 
 /* For a list of NAME=VALUE entries. */
