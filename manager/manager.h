@@ -1,5 +1,5 @@
 /* The manager: one event loop, and the modules that run on it. Each module keeps its own state
- * behind its pointer here, from its NAME_start() to its NAME_stop(). main.c has the order. */
+ * behind its pointer here, from its NAME_start() to its NAME_stop(). modules.c has the order. */
 #pragma once
 
 #include "base/error.h"
@@ -13,6 +13,7 @@ struct manager {
     int state_fd;             /* the state directory */
     uint64_t started_ms;      /* on the monotonic clock */
     bool exiting;             /* it takes no new work */
+    size_t modules_started;
 
     struct agentarea *agentarea;
     struct api *api;
@@ -21,6 +22,7 @@ struct manager {
     struct events *events;
     struct execs *execs;
     struct images *images;
+    struct ingress *ingress;
     struct instances *instances;
     struct mcp *mcp;
     struct metrics *metrics;

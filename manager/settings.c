@@ -221,7 +221,7 @@ static int check_together(const struct settings *s, struct error *err)
     return 0;
 }
 
-int settings_load(struct settings *settings, struct error *err)
+static int load(struct settings *settings, bool paths_only, struct error *err)
 {
     *settings = (struct settings){
         .log_format = isatty(STDERR_FILENO) ? LOG_FORMAT_TEXT : LOG_FORMAT_JSON,
@@ -235,12 +235,22 @@ int settings_load(struct settings *settings, struct error *err)
         const char *text = str_trim(given);
         if (!*text)
             text = s->fallback;
+        if (paths_only && s->kind != SETTING_PATH)
+            continue;
         if (text && parse_setting(s, text, field_of(settings, s), err) < 0)
             return error_wrap(err, "%s", s->name);
     }
-    if (fill_directories(settings, err) < 0)
-        return error_code(err);
-    return check_together(settings, err);
+    return fill_directories(settings, err);
+}
+
+int settings_load(struct settings *settings, struct error *err)
+{
+    return load(settings, false, err) < 0 ? error_code(err) : check_together(settings, err);
+}
+
+int settings_load_paths(struct settings *settings, struct error *err)
+{
+    return load(settings, true, err);
 }
 
 void settings_done(struct settings *settings)

@@ -41,6 +41,7 @@ struct settings {
     char *state_dir;
     char *data_dir;
     bool single_user;
+    bool temporary_state;
     char *encryption_key;
     unsigned secret_manager;
     enum log_level log_level;
@@ -125,6 +126,10 @@ struct settings {
 /* Fails on the first value that does not parse, and names it. state_dir, data_dir and socket_path
  * are always set, and absolute. Call settings_done() after a failure too. */
 MUST_USE int settings_load(struct settings *settings, struct error *err);
+
+/* The same for the paths alone: a command must find the daemon whatever else the shell has set. */
+MUST_USE int settings_load_paths(struct settings *settings, struct error *err);
+
 void settings_done(struct settings *settings);
 
 /* Refuses to open a host directory to tenants if it is in or above our own. */

@@ -33,6 +33,8 @@ const struct setting settings_table[] = {
     { "BULKHEAD_SINGLE_USER", FIELD(single_user), SETTING_BOOL, "false",
       "Serve one person, as run does: every workspace has the caller's uid, and any mount is "
       "allowed" },
+    { "BULKHEAD_TEMPORARY_STATE", FIELD(temporary_state), SETTING_BOOL, "false",
+      "Do not sync the database, as run does not: the state need not survive a crash" },
     { "SECRET_MANAGER_ENCRYPTION_KEY", FIELD(encryption_key), SETTING_SECRET, NULL,
       "Fernet key of the secrets; by default a file made in the state directory" },
     { "SECRET_MANAGER_TYPE", FIELD(secret_manager), SETTING_CHOICE, "database",
