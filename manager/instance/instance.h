@@ -16,6 +16,7 @@
 #define INSTANCE_KEY_DIGITS 24
 
 struct api_request;
+struct buf;
 struct manager;
 struct sandbox_limits;
 
@@ -85,6 +86,7 @@ struct instance {
     bool has_run;    /* it was running at some time */
     bool holds_slot; /* it counts against MAX_CONTAINERS */
     bool stored;     /* it has a row, or one is on its way */
+    bool frozen;     /* an order is replacing that row */
     uint64_t last_used_ms;
 };
 
@@ -138,6 +140,9 @@ void instance_check_health(struct instance *instance);
 /* Adds a line, which needs no newline, to the instance's own log. Secrets are masked. */
 void instance_log(struct instance *instance, const char *text, size_t len);
 void instance_logf(struct instance *instance, const char *fmt, ...) PRINTF(2, 3);
+
+/* Replaces each of the running server's secrets in the text. */
+void instance_mask(const struct instance *instance, struct buf *text);
 
 /* Records that AgentArea's table has this instance. */
 void instance_claim_for_agentarea(struct instance *instance);

@@ -18,7 +18,8 @@ enum order_kind {
     ORDER_DELETE, /* -ENOENT for an unknown id */
 };
 
-/* Copied by order_submit(). The last three kinds use only the id. */
+/* Copied by order_submit(). The last three kinds use only the id, and the workspace if it is set:
+ * an instance of another is then not found. */
 struct order {
     enum order_kind kind;
     const char *id;
@@ -27,8 +28,9 @@ struct order {
     const char *workspace_id; /* NULL: a new instance is isolated alone, an old one stays put */
     const cJSON *spec;
 
-    bool dry_run;   /* validate and report, and change nothing */
-    bool may_adopt; /* move an instance that has no workspace into this one */
+    bool needs_workspace; /* a NULL workspace_id is a fault */
+    bool dry_run;         /* validate and report, and change nothing */
+    bool may_adopt;       /* move an instance that has no workspace into this one */
     /* From an event or AgentArea's table. Nobody waits for the answer, so an instance whose first
      * start fails is kept and tried again. Otherwise it is deleted. */
     bool from_agentarea;
@@ -42,6 +44,7 @@ enum order_change {
 
 /* Valid during the callback. */
 struct order_outcome {
+    const char *id;
     int result;                          /* 0, or a negative errno */
     const struct error *err;             /* NULL on success; its text is fit for the tenant */
     enum order_change change;            /* what was done, or would be */
@@ -56,3 +59,6 @@ typedef void order_done_fn(const struct order_outcome *outcome, void *userdata);
 
 void order_submit(struct manager *manager, const struct order *order, order_done_fn *done,
                   void *userdata);
+
+/* For instance_stop(): fails every order that is unanswered. The store must have been flushed. */
+void order_abandon_all(struct manager *manager);

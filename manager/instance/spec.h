@@ -7,6 +7,7 @@
 
 #include "base/json.h"
 #include "base/strv.h"
+#include "manager/instance/faults.h"
 
 enum spec_type {
     SPEC_DOCKER,
@@ -75,16 +76,6 @@ struct spec {
     uint64_t idle_timeout_ms;
 };
 
-/* Sentences for the tenant. Start from { 0 }. */
-struct faults {
-    struct strv errors, warnings;
-    bool invalid; /* there was an error, even if it could not be listed */
-};
-
-void faults_error(struct faults *faults, const char *fmt, ...) PRINTF(2, 3);
-void faults_warn(struct faults *faults, const char *fmt, ...) PRINTF(2, 3);
-void faults_done(struct faults *faults);
-
 /* Fills a zeroed spec with the fields that are right, and reports the others. */
 void spec_parse(const cJSON *json, struct spec *spec, struct faults *faults);
 void spec_done(struct spec *spec);
@@ -95,9 +86,11 @@ static inline bool spec_needs_sandbox(const struct spec *spec)
 }
 
 const char *spec_type_name(enum spec_type type);
+const char *spec_transport_name(enum spec_transport transport); /* NULL until it is detected */
 
 /* The spec as given, secrets and all. NULL for want of memory. */
 cJSON *spec_to_json(const struct spec *spec);
 
 /* The fields that a reply may hold: variables keep their names but not their values. */
 cJSON *spec_to_public_json(const struct spec *spec);
+cJSON *spec_public_environment(const struct spec *spec);

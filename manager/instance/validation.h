@@ -11,7 +11,9 @@ struct manager;
 struct validation_request {
     const char *id;
     const char *name;
+    const char *service_name; /* may be NULL */
     const char *workspace_id; /* NULL for an instance that is isolated alone */
+    bool needs_workspace;     /* which makes that a fault */
     const cJSON *spec;
     const struct instance *replaces; /* gives up its name and its slot; may be NULL */
 };

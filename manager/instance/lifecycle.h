@@ -1,0 +1,99 @@
+/* The state machine of one instance (instance.h has its picture). Private to this folder.
+ *
+ * lifecycle.c makes every change of state. Three helpers work for it and report back:
+ *     launch.c     gets the image, the package and the secrets, and orders the sandbox
+ *     readiness.c  finds out when a new server can take a call, and how
+ *     watch.c      checks the health of a running one, and notices when it is idle */
+#pragma once
+
+#include "base/buf.h"
+#include "manager/instance/instance.h"
+
+struct sandbox_hooks;
+
+/* What to do once the sandbox has ended. */
+enum lifecycle_then {
+    THEN_UNASKED, /* it is not being stopped, so its end is a failure */
+    THEN_FAIL,
+    THEN_START,
+    THEN_REST,
+};
+
+struct lifecycle {
+    struct event *timer;  /* the deadline of a start, or the pause before the next one */
+    struct event *notify; /* tells the waiters, from the loop */
+    enum lifecycle_then then;
+    char *why;           /* for THEN_FAIL */
+    unsigned failures;   /* in a row, with no long run between them */
+    uint64_t started_us; /* when this start began */
+    uint64_t ready_ms;   /* when it became ready; 0 if it has not */
+    bool serving;        /* the bridge or the proxy has the sandbox */
+    void (*stopped)(void *userdata);
+    void *stopped_userdata;
+
+    /* launch.c */
+    bool refresh_image, refresh_package;
+    struct image_wait *pull;
+    struct package_wait *install;
+    struct secrets_lookup *secrets;
+
+    /* readiness.c, and then watch.c */
+    struct event *poll;
+    struct event *question; /* reads the answer on stdout, while the transport is unknown */
+    struct buf answer;
+    uint64_t answered_ms;
+    struct event *health, *idle;
+    unsigned misses;
+    uint64_t check_began_us; /* 0 unless a check is under way */
+};
+
+struct lifecycle *lifecycle_new(struct instance *instance);
+
+/* Refuses the waiters, and leaves a sandbox to the next manager. */
+void lifecycle_free(struct instance *instance);
+
+/* Publishes the first state of a new instance. */
+void lifecycle_announce(struct instance *instance);
+
+/* For a stored instance. The first takes over its sandbox, if one is still running and right.
+ * Failing that, the second starts it or lets it sleep on. */
+void lifecycle_adopt(struct instance *instance);
+void lifecycle_resume(struct instance *instance);
+
+/* Starts it afresh, after stopping the sandbox that it has. Past failures are forgotten. */
+void lifecycle_start(struct instance *instance);
+
+/* The same, once it has looked up the image's tag and the package's version again. */
+void lifecycle_refresh(struct instance *instance);
+
+/* Forgets what was learnt about the server, whose spec has been replaced. */
+void lifecycle_forget(struct instance *instance);
+
+/* Stops it for good. `stopped` may be NULL, and runs once it has no sandbox, perhaps at once. */
+void lifecycle_stop(struct instance *instance, uint64_t timeout_ms, void (*stopped)(void *userdata),
+                    void *userdata);
+
+/* For the helpers. */
+void lifecycle_set_state(struct instance *instance, enum instance_state state);
+void lifecycle_launched(struct instance *instance, struct sandbox *sandbox);
+void lifecycle_serve(struct instance *instance);
+void lifecycle_ready(struct instance *instance);
+void lifecycle_relaunch(struct instance *instance);
+void lifecycle_sleep(struct instance *instance);
+void lifecycle_fail(struct instance *instance, const char *fmt, ...) PRINTF(2, 3);
+extern const struct sandbox_hooks lifecycle_sandbox_hooks;
+
+/* launch.c */
+void launch_begin(struct instance *instance);
+void launch_cancel(struct instance *instance);
+void launch_hold_pinned(struct instance *instance); /* keeps what it was made from from a prune */
+
+/* readiness.c, for a server that has or may have a port. */
+void readiness_begin(struct instance *instance);
+void readiness_cancel(struct instance *instance);
+
+/* watch.c */
+void watch_begin(struct instance *instance);
+void watch_cancel(struct instance *instance);
+void watch_report(struct instance *instance, bool healthy);
+uint64_t watch_idle_timeout_ms(const struct instance *instance);

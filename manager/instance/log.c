@@ -1,0 +1,411 @@
+#include "manager/instance/log.h"
+
+#include "base/file.h"
+#include "base/log.h"
+#include "base/str.h"
+#include "manager/instance/masks.h"
+#include "manager/instance/registry.h"
+#include "manager/loop.h"
+#include "manager/manager.h"
+#include "manager/secrets/secrets.h"
+
+#define READ_BYTES (16 * KIB)
+#define LINE_MAX_BYTES (8 * KIB) /* a longer one is split */
+#define TAIL_BYTES 1024
+#define FINAL_READS 64 /* enough to empty the largest pipe */
+
+/* A server that prints more than this is made to wait, so that it cannot keep the loop busy. */
+#define BUDGET_PERIOD_MS 100
+#define BUDGET_BYTES (512 * KIB)
+
+#define CURRENT_SUFFIX ".log"
+#define PREVIOUS_SUFFIX ".log.1"
+#define MASKS_SUFFIX ".masks"
+
+struct source {
+    struct instance_log *log;
+    struct event *readable;
+    struct buf partial; /* the start of a line, not yet masked */
+};
+
+struct instance_log {
+    struct instance *instance;
+    struct source stderr_source, stdout_source;
+    struct strv masks;
+    struct buf tail;
+    LIST_HEAD(, log_watcher) watchers;
+
+    int fd; /* the current file; open only while there is a sandbox */
+    uint64_t file_bytes;
+    bool complained;
+
+    struct event *resume;
+    uint64_t period_began_ms, period_bytes;
+};
+
+struct file_name {
+    char text[INSTANCE_KEY_DIGITS + 8];
+};
+
+static struct file_name file_name(const char *key, const char *suffix)
+{
+    struct file_name name;
+
+    snprintf(name.text, sizeof name.text, "%s%s", key, suffix);
+    return name;
+}
+
+static int dir_fd(const struct instance_log *log)
+{
+    return log->instance->manager->instances->logs_fd;
+}
+
+static int open_file(const struct instance_log *log, const char *suffix, int flags)
+{
+    int fd =
+        openat(dir_fd(log), file_name(log->instance->key, suffix).text, flags | O_CLOEXEC, 0600);
+
+    return fd < 0 ? -errno : fd;
+}
+
+int instance_log_open(const struct instance_log *log, bool previous)
+{
+    return open_file(log, previous ? PREVIOUS_SUFFIX : CURRENT_SUFFIX, O_RDONLY);
+}
+
+static int open_current(struct instance_log *log)
+{
+    if (log->fd >= 0)
+        return 0;
+
+    log->fd = open_file(log, CURRENT_SUFFIX, O_WRONLY | O_CREAT | O_APPEND);
+    if (log->fd < 0)
+        return log->fd;
+    log->file_bytes = (uint64_t)MAX(lseek(log->fd, 0, SEEK_END), 0);
+    return 0;
+}
+
+static int append(struct instance_log *log, const struct buf *lines)
+{
+    const char *key = log->instance->key;
+    int r = open_current(log);
+
+    if (r == 0 &&
+        log->file_bytes + lines->len > log->instance->manager->settings.max_log_bytes / 2) {
+        if (renameat(dir_fd(log), file_name(key, CURRENT_SUFFIX).text, dir_fd(log),
+                     file_name(key, PREVIOUS_SUFFIX).text) < 0 &&
+            errno != ENOENT)
+            return -errno;
+        fd_close(&log->fd);
+        r = open_current(log);
+    }
+    if (r < 0)
+        return r;
+
+    /* Half a line would make the next one's time look like text. */
+    r = fd_write_all(log->fd, lines->data, lines->len);
+    if (r < 0)
+        return ftruncate(log->fd, (off_t)log->file_bytes) < 0 ? -errno : r;
+    log->file_bytes += lines->len;
+    return 0;
+}
+
+static void flush(struct instance_log *log, struct buf *lines)
+{
+    if (lines->len == 0)
+        return;
+
+    int r = lines->failed ? -ENOMEM : append(log, lines);
+    if (r < 0 && !log->complained)
+        log_write(LOG_LEVEL_WARN, NULL, log->instance->id, "lines of its log are being lost: %s",
+                  strerror(-r));
+    log->complained = r < 0;
+    buf_reset(lines);
+    if (!log->stderr_source.readable)
+        fd_close(&log->fd);
+
+    for (struct log_watcher *w = LIST_FIRST(&log->watchers), *next; w; w = next) {
+        next = LIST_NEXT(w, link);
+        w->changed(w, false);
+    }
+}
+
+static void remember(struct instance_log *log, const char *line, size_t len)
+{
+    struct buf *tail = &log->tail;
+
+    if (len == 0)
+        return;
+    if (tail->len)
+        buf_add_char(tail, '\n');
+    buf_add_printable(tail, line, MIN(len, TAIL_BYTES / 2));
+
+    while (tail->len > TAIL_BYTES) {
+        const char *end = memchr(tail->data, '\n', tail->len);
+        if (!end)
+            break;
+        buf_consume(tail, (size_t)(end + 1 - tail->data));
+    }
+}
+
+/* Writes the whole lines of the text, and the rest too if no more will come. Returns how much it
+ * took. The end of an overlong line is held back, since it may be the start of a secret. */
+static size_t write_lines(struct instance_log *log, const char *text, size_t len, bool last,
+                          bool to_tail)
+{
+    size_t window = LINE_MAX_BYTES + masks_longest(&log->masks), at = 0;
+    AUTO_BUF struct buf lines = { 0 };
+    char now[CLOCK_TEXT_SIZE];
+
+    clock_format(clock_wall_ms(), now);
+    while (at < len) {
+        const char *line = text + at, *end = memchr(line, '\n', MIN(len - at, window));
+        size_t size = end ? (size_t)(end - line) : MIN(len - at, window);
+        bool split = !end && size == window;
+
+        if (!end && !split && !last)
+            break;
+        buf_add_str(&lines, now);
+        buf_add_char(&lines, ' ');
+
+        size_t start = lines.len, shown = size - (end && size && line[size - 1] == '\r');
+        size_t taken = masks_apply(&log->masks, line, size, split ? LINE_MAX_BYTES : shown, &lines);
+        if (to_tail && !lines.failed)
+            remember(log, lines.data + start, lines.len - start);
+        buf_add_char(&lines, '\n');
+        at += split ? taken : size + (end != NULL);
+        if (lines.len >= READ_BYTES)
+            flush(log, &lines);
+    }
+    flush(log, &lines);
+    return at;
+}
+
+/* Returns how much it read, 0 at the end, or a negative errno. */
+static ssize_t read_source(struct source *source)
+{
+    char *room = buf_reserve(&source->partial, READ_BYTES);
+    ssize_t n = room ? read(event_get_fd(source->readable), room, READ_BYTES) : -1;
+    int code = errno;
+
+    if (n > 0) {
+        buf_commit(&source->partial, (size_t)n);
+        buf_consume(&source->partial, write_lines(source->log, source->partial.data,
+                                                  source->partial.len, false, true));
+    }
+    if (source->partial.len == 0 || source->partial.failed)
+        buf_done(&source->partial);
+    return n < 0 ? -code : n;
+}
+
+static void on_resume(UNUSED evutil_socket_t fd, UNUSED short what, void *arg)
+{
+    struct instance_log *log = arg;
+
+    if (log->stderr_source.readable)
+        event_add(log->stderr_source.readable, NULL);
+    if (log->stdout_source.readable)
+        event_add(log->stdout_source.readable, NULL);
+}
+
+/* Counts what reached the file, where each short line has grown by its time. */
+static bool over_budget(struct instance_log *log, uint64_t bytes)
+{
+    uint64_t now_ms = clock_now_ms();
+
+    if (now_ms - log->period_began_ms >= BUDGET_PERIOD_MS) {
+        log->period_began_ms = now_ms;
+        log->period_bytes = 0;
+    }
+    log->period_bytes += bytes;
+    return log->period_bytes > BUDGET_BYTES;
+}
+
+static void on_readable(UNUSED evutil_socket_t fd, UNUSED short what, void *arg)
+{
+    struct source *source = arg;
+    struct instance_log *log = source->log;
+    uint64_t before = log->file_bytes;
+    ssize_t n = read_source(source);
+
+    if (n == -EAGAIN || n == -EINTR)
+        return;
+
+    uint64_t grown = log->file_bytes > before ? log->file_bytes - before : 0;
+    if (n <= 0 || (over_budget(log, MAX(grown, (uint64_t)n)) &&
+                   timer_set(&log->resume, log->instance->manager->base, BUDGET_PERIOD_MS,
+                             on_resume, log) == 0))
+        event_del(source->readable);
+}
+
+static int source_open(struct instance_log *log, struct source *source, int fd)
+{
+    source->log = log;
+    source->readable =
+        event_new(log->instance->manager->base, fd, EV_READ | EV_PERSIST, on_readable, source);
+    return source->readable && event_add(source->readable, NULL) == 0 ? 0 : -ENOMEM;
+}
+
+static void source_close(struct source *source, bool drain)
+{
+    if (!source->readable)
+        return;
+    for (int i = 0; drain && i < FINAL_READS && read_source(source) > 0; i++)
+        continue;
+    write_lines(source->log, buf_str(&source->partial), source->partial.len, true, true);
+    buf_wipe(&source->partial);
+    event_drop(&source->readable);
+}
+
+int instance_log_attach(struct instance_log *log, int fd)
+{
+    return source_open(log, &log->stderr_source, fd);
+}
+
+void instance_log_detach(struct instance_log *log, bool ended)
+{
+    source_close(&log->stderr_source, ended);
+    event_drop(&log->resume);
+    fd_close(&log->fd);
+    if (ended && log->masks.len)
+        unlinkat(dir_fd(log), file_name(log->instance->key, MASKS_SUFFIX).text, 0);
+    strv_done(&log->masks);
+}
+
+int instance_log_follow_stdout(struct instance_log *log, int fd)
+{
+    /* A copy, since the process's own is closed as soon as it exits. */
+    int copy = fcntl(fd, F_DUPFD_CLOEXEC, 0);
+    if (copy < 0)
+        return -errno;
+
+    int r = source_open(log, &log->stdout_source, copy);
+    if (!log->stdout_source.readable)
+        fd_close(&copy);
+    return r;
+}
+
+void instance_log_stop_stdout(struct instance_log *log)
+{
+    struct source *source = &log->stdout_source;
+    AUTO_CLOSE int fd = source->readable ? event_get_fd(source->readable) : -1;
+
+    source_close(source, true);
+}
+
+int instance_log_set_masks(struct instance_log *log, const struct strv *secrets, struct error *err)
+{
+    strv_done(&log->masks);
+    if (masks_collect(&log->instance->spec, secrets, &log->masks) < 0)
+        return error_oom(err);
+    if (log->masks.len == 0)
+        return 0;
+
+    AUTO_WIPE char *text = strv_join(&log->masks, "\n");
+    AUTO_FREE char *sealed = NULL;
+    if (!text)
+        return error_oom(err);
+    if (secrets_seal(log->instance->manager, text, &sealed, err) < 0)
+        return error_code(err);
+
+    /* No sync: the file is of use only for as long as the sandbox runs. */
+    AUTO_CLOSE int fd = open_file(log, MASKS_SUFFIX, O_WRONLY | O_CREAT | O_TRUNC);
+    int r = fd < 0 ? fd : fd_write_all(fd, sealed, strlen(sealed));
+    return r < 0 ? error_set(err, r, "write to the directory of logs") : 0;
+}
+
+int instance_log_recall_masks(struct instance_log *log)
+{
+    AUTO_FREE char *sealed = NULL;
+    AUTO_WIPE char *text = NULL;
+    struct error err;
+
+    if (file_read(dir_fd(log), file_name(log->instance->key, MASKS_SUFFIX).text, 64 * MIB, &sealed,
+                  &err) < 0)
+        return err.code == ENOENT ? 0 : error_code(&err);
+    if (secrets_unseal(log->instance->manager, sealed, &text, &err) < 0)
+        return error_code(&err);
+
+    for (char *rest = text, *mask; (mask = strsep(&rest, "\n"));)
+        if (*mask && strv_add(&log->masks, mask) < 0)
+            return -ENOMEM;
+    return 0;
+}
+
+void instance_mask(const struct instance *instance, struct buf *text)
+{
+    struct buf masked = { .failed = text->failed };
+
+    if (!instance->log || instance->log->masks.len == 0 || text->len == 0)
+        return;
+    masks_apply(&instance->log->masks, text->data, text->len, text->len, &masked);
+    buf_wipe(text);
+    *text = masked;
+}
+
+void instance_log(struct instance *instance, const char *text, size_t len)
+{
+    /* One allowance for all that reaches the log, or a server could flood it through stdout. */
+    if (instance->log && !over_budget(instance->log, len + LOG_STAMP_BYTES))
+        write_lines(instance->log, text, len, true, instance->state == INSTANCE_STARTING);
+}
+
+void instance_logf(struct instance *instance, const char *fmt, ...)
+{
+    AUTO_BUF struct buf text = { 0 };
+    va_list ap;
+
+    va_start(ap, fmt);
+    buf_vaddf(&text, fmt, ap);
+    va_end(ap);
+    if (instance->log)
+        write_lines(instance->log, buf_str(&text), text.len, true, false);
+}
+
+const char *instance_log_tail(const struct instance_log *log)
+{
+    return buf_str(&log->tail);
+}
+
+void instance_log_clear_tail(struct instance_log *log)
+{
+    buf_done(&log->tail);
+}
+
+void instance_log_watch(struct instance_log *log, struct log_watcher *watcher)
+{
+    LIST_INSERT_HEAD(&log->watchers, watcher, link);
+}
+
+void instance_log_remove(struct manager *manager, const char *key)
+{
+    static const char *const suffixes[] = { CURRENT_SUFFIX, PREVIOUS_SUFFIX, MASKS_SUFFIX };
+
+    for (size_t i = 0; i < ARRAY_LEN(suffixes); i++)
+        unlinkat(manager->instances->logs_fd, file_name(key, suffixes[i]).text, 0);
+}
+
+struct instance_log *instance_log_new(struct instance *instance)
+{
+    struct instance_log *log = calloc(1, sizeof *log);
+
+    if (log) {
+        log->instance = instance;
+        log->fd = -1;
+    }
+    return log;
+}
+
+void instance_log_free(struct instance_log *log)
+{
+    if (!log)
+        return;
+
+    instance_log_detach(log, false);
+    for (struct log_watcher *w; (w = LIST_FIRST(&log->watchers));) {
+        LIST_REMOVE(w, link);
+        w->changed(w, true);
+    }
+    buf_done(&log->tail);
+    free(log);
+}

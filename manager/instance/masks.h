@@ -1,0 +1,20 @@
+/* The secrets to hide in what a server prints. Private to this folder.
+ *
+ * This keeps a careless server's secrets out of logs and error messages. A server that wants to
+ * give them away can always encode them. */
+#pragma once
+
+#include "base/buf.h"
+#include "manager/instance/spec.h"
+
+#define MASK_TEXT "[secret]"
+
+/* Lists what to hide: each line of each secret, and of each variable whose name suggests one. */
+MUST_USE int masks_collect(const struct spec *spec, const struct strv *secrets, struct strv *masks);
+
+size_t masks_longest(const struct strv *masks);
+
+/* Appends the text, masked, up to at least `stop` of its len bytes: a secret that starts before
+ * `stop` is taken whole. Returns how many bytes it took. */
+size_t masks_apply(const struct strv *masks, const char *text, size_t len, size_t stop,
+                   struct buf *out);

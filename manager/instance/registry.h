@@ -1,0 +1,52 @@
+/* The set of instances, and the count of running slots. Private to this folder. */
+#pragma once
+
+#include "base/map.h"
+#include "manager/instance/instance.h"
+
+struct instances {
+    TAILQ_HEAD(, instance) all;
+    struct map by_id;
+    struct map by_slug; /* the first of a chain through next_of_slug */
+    size_t slots_taken;
+    size_t sandboxes;
+    int logs_fd;
+    struct map orders;      /* the last that waits or is under way, for each id */
+    TAILQ_HEAD(, job) jobs; /* every order that is unanswered */
+    TAILQ_HEAD(, burial) burials;
+};
+
+/* What an order can change, so that all of it can be made ready before any takes effect. */
+struct instance_draft {
+    struct workspace *workspace; /* held */
+    char *name, *service_name;
+    char key[INSTANCE_KEY_DIGITS + 1];
+    struct spec spec;
+};
+
+void instance_draft_done(struct instance_draft *draft);
+
+/* Whether the versions that the instance is pinned to still stand for what the draft asks. */
+bool draft_keeps_image(const struct instance_draft *draft, const struct instance *instance);
+bool draft_keeps_package(const struct instance_draft *draft, const struct instance *instance);
+
+/* Lists a new instance, which has no sandbox and is not stored. Empties the draft on success. */
+MUST_USE int registry_add(struct manager *manager, const char *id, struct instance_draft *draft,
+                          struct instance **ret, struct error *err);
+
+/* Gives the instance what the draft has, and the draft what the instance had. */
+MUST_USE int registry_swap(struct instance *instance, struct instance_draft *draft,
+                           struct error *err);
+
+/* Unlists an instance and lets go of all that it holds. A sandbox is left running. */
+void registry_remove(struct instance *instance);
+
+MUST_USE int registry_check_slot(const struct manager *manager, struct error *err);
+MUST_USE int registry_take_slot(struct instance *instance, struct error *err);
+void registry_release_slot(struct instance *instance);
+
+/* It has failed and never ran, so a new one may take its name and its id. */
+static inline bool instance_is_stillborn(const struct instance *instance)
+{
+    return instance->state == INSTANCE_FAILED && !instance->has_run;
+}

@@ -1,0 +1,89 @@
+#include "manager/modules.h"
+
+#include "manager/api/api.h"
+#include "manager/audit/audit.h"
+#include "manager/exec/exec.h"
+#include "manager/image/image.h"
+#include "manager/ingress/ingress.h"
+#include "manager/instance/instance.h"
+#include "manager/mcp/bridge.h"
+#include "manager/metrics/metrics.h"
+#include "manager/package/package.h"
+#include "manager/pending.h"
+#include "manager/policy/policy.h"
+#include "manager/sandbox/sandbox.h"
+#include "manager/secrets/secrets.h"
+#include "manager/store/store.h"
+#include "manager/token/token.h"
+#include "manager/workspace/workspace.h"
+
+static int open_store(struct manager *manager, struct error *err)
+{
+    const struct store_config config = {
+        .directory = manager->settings.state_dir,
+        .temporary = manager->settings.temporary_state,
+    };
+
+    return store_open(manager->base, &config, &manager->store, err);
+}
+
+static void close_store(struct manager *manager)
+{
+    store_close(take_ptr(manager->store));
+}
+
+static int resume_workspaces(struct manager *manager, UNUSED struct error *err)
+{
+    workspace_resume(manager);
+    return 0;
+}
+
+static const struct module {
+    int (*start)(struct manager *manager, struct error *err);
+    void (*stop)(struct manager *manager);
+} modules[] = {
+    { open_store, close_store },
+    { api_start, api_stop },
+    { metrics_start, metrics_stop },
+    { sandbox_client_start, sandbox_client_stop },
+    { workspace_start, workspace_stop },
+    { token_start, token_stop },
+    { postgres_start, postgres_stop },
+    { secrets_start, secrets_stop },
+    { events_start, events_stop },
+    { audit_start, audit_stop },
+    { policy_start, policy_stop },
+    { image_start, image_stop },
+    { package_start, package_stop },
+    { mcp_start, mcp_stop },
+    { egress_reports_start, egress_reports_stop },
+    { exec_start, exec_stop },
+    { ingress_start, ingress_stop },
+    { agentarea_start, agentarea_stop },
+    { backup_start, backup_stop },
+    { openapi_start, openapi_stop },
+    /* Last up and first down: as they go, they call back into most of the others. */
+    { instance_start, instance_stop },
+    { resume_workspaces, NULL },
+};
+
+int modules_start(struct manager *manager, struct error *err)
+{
+    while (manager->modules_started < ARRAY_LEN(modules))
+        if (modules[manager->modules_started++].start(manager, err) < 0)
+            return error_code(err);
+    return 0;
+}
+
+void modules_stop(struct manager *manager)
+{
+    while (manager->modules_started > 0) {
+        const struct module *module = &modules[--manager->modules_started];
+
+        /* Commits call back, so none may be under way for a module that has gone. */
+        if (manager->store)
+            store_flush(manager->store);
+        if (module->stop)
+            module->stop(manager);
+    }
+}
