@@ -18,10 +18,18 @@ enum gateway_order {
 
 /* To the manager. The gateway handles tenants' packets, so these are checked like any input. */
 enum gateway_report {
-    /* str id of the sandbox, str line for its log */
-    REPORT_NOTE = 1,
-    /* u64 connections, u64 denials: both since the last such report */
-    REPORT_COUNTS,
+    /* str id of the sandbox, u32 outcome, str name, str address, u32 port, str reason.
+     * A lookup has no address and no port; any text may be empty. */
+    REPORT_ATTEMPT = 1,
+    /* str id, then for each outcome a u64: the attempts that came too fast to be reported */
+    REPORT_MISSED,
+};
+
+enum gateway_outcome {
+    OUTCOME_ALLOWED,
+    OUTCOME_DENIED,
+    OUTCOME_FAILED,
+    OUTCOME_COUNT,
 };
 
 /* In the gateway's environment, followed by a number: a directory that it must hide. */

@@ -17,7 +17,7 @@
 #define ROOMY_CONNECTIONS_MAX 16
 #define TIGHT_BUFFER_BYTES (64 * KIB)
 
-#define TARGET_TEXT_MAX (NAME_LENGTH_MAX + sizeof(":65535 ()") + ADDRESS_TEXT_MAX)
+#define AUTHORITY_MAX (NAME_LENGTH_MAX + sizeof(":65535"))
 
 struct connection {
     LIST_ENTRY(connection) entry;
@@ -57,25 +57,9 @@ static void free_connection(struct connection *connection, bool broken)
     free(connection);
 }
 
-static const char *describe(const struct egress_target *target, char text[static TARGET_TEXT_MAX])
-{
-    char address[ADDRESS_TEXT_MAX];
-
-    if (!target->name)
-        return address_format_endpoint(&target->address, target->port, text);
-    if (target->name_only)
-        snprintf(text, TARGET_TEXT_MAX, "%s:%u", target->name, target->port);
-    else
-        snprintf(text, TARGET_TEXT_MAX, "%s:%u (%s)", target->name, target->port,
-                 address_format(&target->address, address));
-    return text;
-}
-
 static void deny(struct client *client, const struct egress_target *target, const char *reason)
 {
-    char text[TARGET_TEXT_MAX];
-
-    report_denial(client, describe(target, text), reason);
+    report_connection(client, OUTCOME_DENIED, target, reason);
 }
 
 static void deny_by_policy(struct client *client, const struct egress_target *target,
@@ -212,17 +196,15 @@ static void on_dialled(void *userdata, int fd, const struct error *err)
 {
     struct connection *connection = userdata;
     struct tenant *tenant = connection->client->tenant;
-    char text[TARGET_TEXT_MAX];
 
     connection->dial = NULL;
     if (fd < 0) {
-        report_note(connection->client, "cannot connect to %s: %s",
-                    describe(&connection->target, text), err->text);
+        report_connection(connection->client, OUTCOME_FAILED, &connection->target, err->text);
         free_connection(connection, true);
         return;
     }
 
-    report_connection(tenant);
+    report_connection(connection->client, OUTCOME_ALLOWED, &connection->target, NULL);
     connection->outer_fd = fd;
     connection->relay =
         relay_new(tenant->gateway->base, connection->inner_fd, fd, on_relayed, connection);
@@ -287,7 +269,7 @@ static void open_to_outside(struct client *client, int *fd, uint32_t shown, uint
 {
     const struct proxy *proxy = &client->tenant->gateway->options.proxy;
     struct egress_target target;
-    char authority[TARGET_TEXT_MAX];
+    char authority[AUTHORITY_MAX];
 
     const enum egress_verdict verdict = choose_target(client, shown, port, &target);
     if (verdict != EGRESS_ALLOWED) {
@@ -297,11 +279,14 @@ static void open_to_outside(struct client *client, int *fd, uint32_t shown, uint
 
     /* A name that has an address here was exempt from the proxy, and private networks are local. */
     struct dial_request request = { .addresses = { target.address }, .address_count = 1 };
-    if (target.name_only || (!target.name && target.kind == ADDRESS_PUBLIC &&
-                             proxy_takes_address(proxy, &target.address)))
-        request.tunnel = describe(&target, authority);
-    else if (target.name)
+    if (target.name_only) {
+        snprintf(authority, sizeof(authority), "%s:%u", target.name, port);
+        request.tunnel = authority;
+    } else if (target.name) {
         add_fallbacks(client, &target, &request);
+    } else if (target.kind == ADDRESS_PUBLIC && proxy_takes_address(proxy, &target.address)) {
+        request.tunnel = address_format_endpoint(&target.address, port, authority);
+    }
     open_connection(client, fd, &target, false, &request);
 }
 

@@ -81,8 +81,8 @@ static struct dns_query *start_query(const struct dns_asker *asker,
     struct tenant *tenant = asker->client->tenant;
 
     if (tenant->query_count >= QUERIES_MAX) {
-        report_note(asker->client, "cannot look up %s: the workspace has %d lookups under way",
-                    question->name, QUERIES_MAX);
+        report_lookup(asker->client, OUTCOME_FAILED, question->name,
+                      "the workspace has too many lookups under way");
         return NULL;
     }
 
@@ -129,8 +129,8 @@ static void on_addresses(void *userdata, int rcode, const struct resolver_addres
             shown[count++] = lease->shown;
     }
     if (rcode == ns_r_servfail)
-        report_note(client, "cannot look up %s: the host's name servers gave no answer",
-                    query->question.name);
+        report_lookup(client, OUTCOME_FAILED, query->question.name,
+                      "the host's name servers gave no answer");
     reply_with(&query->asker, &query->question, rcode, shown, count, found->ttl_s);
 }
 
@@ -264,7 +264,7 @@ static void answer(const struct dns_asker *asker, const uint8_t *packet, size_t 
     /* Clients ask for A and AAAA together, which is one denial. Some of them take REFUSED for a
      * broken server and wait, but all give up at once on NXDOMAIN. */
     if (question.type != ns_t_aaaa)
-        report_denial(asker->client, question.name, objection);
+        report_lookup(asker->client, OUTCOME_DENIED, question.name, objection);
     reply_empty(asker, &question, ns_r_nxdomain);
 }
 

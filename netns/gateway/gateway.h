@@ -15,10 +15,12 @@
 
 #include <event2/event.h>
 
+#include "base/msg.h"
 #include "netns/gateway/lease.h"
 #include "netns/network.h"
 #include "netns/options.h"
 #include "netns/plan.h"
+#include "netns/protocol.h"
 
 struct gateway {
     struct event_base *base;
@@ -30,7 +32,9 @@ struct gateway {
     bool failed; /* an order could not be carried out, so we must not go on */
     LIST_HEAD(, tenant) tenants;
 
-    struct event *report_timer;
+    struct msg_queue reports;
+    struct event *report_room, *report_timer;
+
     size_t connection_count;
     size_t connections_max; /* what the descriptor limit leaves room for */
     int spare_fd;
@@ -48,7 +52,6 @@ struct tenant {
     size_t connection_count; /* DNS over TCP included */
     size_t roomy_count;      /* of those, the ones whose buffers may grow */
     size_t query_count;
-    uint64_t unreported_connections, unreported_denials;
 };
 
 /* A sandbox. */
@@ -70,6 +73,6 @@ struct client {
     LIST_HEAD(, dns_query) queries;
     LIST_HEAD(, dns_stream) streams;
 
-    uint64_t notes_paid_until_ms;
-    uint64_t notes_dropped;
+    uint64_t reports_paid_until_ms[OUTCOME_COUNT];
+    uint64_t reports_missed[OUTCOME_COUNT];
 };

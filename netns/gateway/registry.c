@@ -94,7 +94,7 @@ static void free_listeners(struct client *client)
 
 static void free_client(struct client *client)
 {
-    report_flush_client(client);
+    report_flush(client);
     free_listeners(client);
     connection_drop_all(client);
     dns_drop_all(client);
@@ -111,7 +111,6 @@ static void free_tenant(struct tenant *tenant)
 {
     while (!LIST_EMPTY(&tenant->clients))
         free_client(LIST_FIRST(&tenant->clients));
-    report_flush_tenant(tenant);
     unwatch(tenant->relay_listener);
     unwatch(tenant->dns_listener);
     LIST_REMOVE(tenant, entry);
@@ -174,7 +173,7 @@ static void set_policy(struct client *client, struct egress_policy *policy, cons
 
     egress_done(policy);
     if (egress_parse(text, policy, &err) < 0)
-        report_note(client, "all egress is denied: %s", err.text);
+        log_error("sandbox %s may reach nothing: %s", client->id, err.text);
 }
 
 /* Only single labels: no sandbox can stand in for a name outside. */
@@ -325,7 +324,7 @@ int registry_start(struct gateway *gateway, struct error *err)
 
     const int r = fd_set_nonblock(fd, true);
     if (r < 0)
-        return error_set(err, r, "no control socket; only `bulkhead` starts the gateway");
+        return error_set(err, r, "use the control socket");
     gateway->orders = watch(gateway, &fd, on_orders, gateway);
     return gateway->orders ? 0 : error_say(err, EIO, "cannot watch the control socket");
 }

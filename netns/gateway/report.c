@@ -1,16 +1,40 @@
 #include "netns/gateway/report.h"
 
-#include <inttypes.h>
+#include <string.h>
 
 #include "base/clock.h"
 #include "base/fd.h"
-#include "base/msg.h"
-#include "netns/protocol.h"
 
+#define QUEUE_MAX_BYTES (4 * MIB)
 #define FLUSH_DELAY_MS 1000
-#define NOTE_COST_MS 1000
-#define NOTE_BURST 50
-#define NOTE_MAX 1024
+
+/* For each sandbox. Denials and failures also go to the operator's log, so they cost more. */
+static const struct {
+    uint64_t cost_ms, burst;
+} allowances[OUTCOME_COUNT] = {
+    [OUTCOME_ALLOWED] = { 1, 5000 },
+    [OUTCOME_DENIED] = { 1000, 100 },
+    [OUTCOME_FAILED] = { 1000, 100 },
+};
+
+static void on_room(int fd, UNUSED short what, void *userdata)
+{
+    struct gateway *gateway = userdata;
+
+    if (msg_queue_flush(&gateway->reports, fd) > 0)
+        event_add(gateway->report_room, NULL);
+}
+
+static bool send_report(struct gateway *gateway, struct msg *report)
+{
+    if (gateway->reports.bytes > QUEUE_MAX_BYTES)
+        return false;
+
+    const int r = msg_queue_send(&gateway->reports, NETWORK_GATEWAY_FD_REPORT, report);
+    if (r > 0)
+        event_add(gateway->report_room, NULL);
+    return r >= 0;
+}
 
 static void flush_soon(struct gateway *gateway)
 {
@@ -18,81 +42,62 @@ static void flush_soon(struct gateway *gateway)
         evtimer_add(gateway->report_timer, TIMEVAL_MS(FLUSH_DELAY_MS));
 }
 
-static bool send_note(const struct client *client, const char *line)
+static bool pay(struct client *client, enum gateway_outcome outcome)
 {
-    AUTO_MSG struct msg report = { .type = REPORT_NOTE };
-
-    msg_put_u32(&report, client->tenant->slot);
-    msg_put_str(&report, client->id);
-    msg_put_str(&report, line);
-    return msg_send(NETWORK_GATEWAY_FD_REPORT, &report) == 0;
-}
-
-static bool pay_for_note(struct client *client)
-{
+    uint64_t *paid_until_ms = &client->reports_paid_until_ms[outcome];
     const uint64_t now_ms = clock_now_ms();
 
-    if (client->notes_paid_until_ms >= now_ms + NOTE_BURST * NOTE_COST_MS)
+    if (*paid_until_ms >= now_ms + allowances[outcome].burst * allowances[outcome].cost_ms)
         return false;
-    client->notes_paid_until_ms = MAX(client->notes_paid_until_ms, now_ms) + NOTE_COST_MS;
+    *paid_until_ms = MAX(*paid_until_ms, now_ms) + allowances[outcome].cost_ms;
     return true;
 }
 
-void report_note(struct client *client, const char *fmt, ...)
+void report_connection(struct client *client, enum gateway_outcome outcome,
+                       const struct egress_target *target, const char *reason)
 {
-    char line[NOTE_MAX];
-    va_list arguments;
+    struct gateway *gateway = client->tenant->gateway;
+    AUTO_MSG struct msg report = { .type = REPORT_ATTEMPT };
+    char address[ADDRESS_TEXT_MAX];
 
-    va_start(arguments, fmt);
-    vsnprintf(line, sizeof(line), fmt, arguments);
-    va_end(arguments);
-
-    if (!pay_for_note(client) || !send_note(client, line)) {
-        client->notes_dropped++;
-        flush_soon(client->tenant->gateway);
+    if (pay(client, outcome)) {
+        msg_put_u32(&report, client->tenant->slot);
+        msg_put_str(&report, client->id);
+        msg_put_u32(&report, outcome);
+        msg_put_str(&report, target->name);
+        msg_put_str(&report, target->name_only ? NULL : address_format(&target->address, address));
+        msg_put_u32(&report, target->port);
+        msg_put_str(&report, reason);
+        if (send_report(gateway, &report))
+            return;
     }
+    client->reports_missed[outcome]++;
+    flush_soon(gateway);
 }
 
-void report_denial(struct client *client, const char *target, const char *reason)
+void report_lookup(struct client *client, enum gateway_outcome outcome, const char *name,
+                   const char *reason)
 {
-    client->tenant->unreported_denials++;
-    flush_soon(client->tenant->gateway);
-    report_note(client, "egress denied: %s: %s", target, reason);
+    report_connection(client, outcome, &(struct egress_target){ .name = name, .name_only = true },
+                      reason);
 }
 
-void report_connection(struct tenant *tenant)
+void report_flush(struct client *client)
 {
-    tenant->unreported_connections++;
-    flush_soon(tenant->gateway);
-}
+    static const uint64_t none[OUTCOME_COUNT];
+    AUTO_MSG struct msg report = { .type = REPORT_MISSED };
 
-void report_flush_client(struct client *client)
-{
-    char line[NOTE_MAX];
-
-    if (client->notes_dropped == 0)
+    if (memcmp(client->reports_missed, none, sizeof(none)) == 0)
         return;
-    snprintf(line, sizeof(line), "egress: %" PRIu64 " more denials and failures were not logged",
-             client->notes_dropped);
-    if (send_note(client, line))
-        client->notes_dropped = 0;
+
+    msg_put_u32(&report, client->tenant->slot);
+    msg_put_str(&report, client->id);
+    for (size_t i = 0; i < OUTCOME_COUNT; i++)
+        msg_put_u64(&report, client->reports_missed[i]);
+    if (send_report(client->tenant->gateway, &report))
+        memset(client->reports_missed, 0, sizeof(none));
     else
         flush_soon(client->tenant->gateway);
-}
-
-void report_flush_tenant(struct tenant *tenant)
-{
-    if (tenant->unreported_connections == 0 && tenant->unreported_denials == 0)
-        return;
-
-    AUTO_MSG struct msg report = { .type = REPORT_COUNTS };
-    msg_put_u32(&report, tenant->slot);
-    msg_put_u64(&report, tenant->unreported_connections);
-    msg_put_u64(&report, tenant->unreported_denials);
-    if (msg_send(NETWORK_GATEWAY_FD_REPORT, &report) == 0)
-        tenant->unreported_connections = tenant->unreported_denials = 0;
-    else
-        flush_soon(tenant->gateway);
 }
 
 static void on_timer(UNUSED int fd, UNUSED short what, void *userdata)
@@ -101,25 +106,28 @@ static void on_timer(UNUSED int fd, UNUSED short what, void *userdata)
     struct tenant *tenant;
     struct client *client;
 
-    LIST_FOREACH(tenant, &gateway->tenants, entry) {
-        report_flush_tenant(tenant);
+    LIST_FOREACH(tenant, &gateway->tenants, entry)
         LIST_FOREACH(client, &tenant->clients, entry)
-            report_flush_client(client);
-    }
+            report_flush(client);
 }
 
 int report_start(struct gateway *gateway, struct error *err)
 {
     const int r = fd_set_nonblock(NETWORK_GATEWAY_FD_REPORT, true);
     if (r < 0)
-        return error_set(err, r, "no report socket; only `bulkhead` starts the gateway");
+        return error_set(err, r, "use the report socket");
 
     gateway->report_timer = evtimer_new(gateway->base, on_timer, gateway);
-    return gateway->report_timer ? 0 : error_oom(err);
+    gateway->report_room =
+        event_new(gateway->base, NETWORK_GATEWAY_FD_REPORT, EV_WRITE, on_room, gateway);
+    return gateway->report_timer && gateway->report_room ? 0 : error_oom(err);
 }
 
 void report_stop(struct gateway *gateway)
 {
     if (gateway->report_timer)
         event_free(take_ptr(gateway->report_timer));
+    if (gateway->report_room)
+        event_free(take_ptr(gateway->report_room));
+    msg_queue_done(&gateway->reports);
 }

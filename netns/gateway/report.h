@@ -1,5 +1,5 @@
-/* What the gateway tells the manager. It never waits for it: a report that finds the socket full is
- * counted as dropped, and counts are kept for the next try. */
+/* Tells the manager of each connection, and of each lookup that is denied or fails.
+ * The gateway never waits for it. What comes too fast, or finds the queue full, is only counted. */
 #pragma once
 
 #include "netns/gateway/gateway.h"
@@ -7,13 +7,11 @@
 MUST_USE int report_start(struct gateway *gateway, struct error *err);
 void report_stop(struct gateway *gateway);
 
-/* A line for the sandbox's log. After a burst, each sandbox gets one a second. */
-void report_note(struct client *client, const char *fmt, ...) PRINTF(2, 3);
+/* `reason` may be NULL. */
+void report_connection(struct client *client, enum gateway_outcome outcome,
+                       const struct egress_target *target, const char *reason);
+void report_lookup(struct client *client, enum gateway_outcome outcome, const char *name,
+                   const char *reason);
 
-/* Counts a denial, and notes "egress denied: TARGET: REASON". */
-void report_denial(struct client *client, const char *target, const char *reason);
-void report_connection(struct tenant *tenant);
-
-/* Sends what would otherwise wait for the timer. */
-void report_flush_client(struct client *client);
-void report_flush_tenant(struct tenant *tenant);
+/* Sends the counts now, for a sandbox that is about to be forgotten. */
+void report_flush(struct client *client);
