@@ -1,0 +1,21 @@
+/* Where installs download from, and what they may reach: the operator's choice, never a tenant's.
+ */
+#pragma once
+
+#include "base/error.h"
+#include "manager/package/recipe.h"
+
+struct settings;
+
+struct mirror {
+    char *url;          /* with no credentials; NULL for the public registry */
+    char *credential;   /* npm's token, or the index's USER:PASSWORD; or NULL */
+    char *egress;       /* BULKHEAD_INSTALL_EGRESS, and the mirror itself */
+    uint16_t host_port; /* of a mirror on the host's loopback, or 0 */
+};
+
+/* Fills a zeroed struct. An error names the setting and quotes no credential.
+ * Call mirror_done() either way. */
+MUST_USE int mirror_load(const struct settings *settings, enum recipe_kind kind,
+                         struct mirror *mirror, struct error *err);
+void mirror_done(struct mirror *mirror);

@@ -1,0 +1,429 @@
+#include "manager/package/package.h"
+
+#include <event2/event.h>
+#include <openssl/sha.h>
+
+#include "base/buf.h"
+#include "base/clock.h"
+#include "base/log.h"
+#include "base/str.h"
+#include "base/units.h"
+#include "manager/image/image.h"
+#include "manager/instance/instance.h"
+#include "manager/manager.h"
+#include "manager/package/shelf.h"
+#include "manager/package/step.h"
+#include "manager/workspace/workspace.h"
+#include "runtime/toolchain.h"
+
+#define LAST_WORDS_BYTES 1200
+
+struct package_wait {
+    TAILQ_ENTRY(package_wait) entry;
+    struct install *install;
+    struct instance *instance;
+    package_prepare_fn *done;
+    void *userdata;
+};
+
+struct install {
+    LIST_ENTRY(install) entry;
+    struct packages *packages;
+    struct workspace *workspace;
+    char digest[SHELF_DIGEST_DIGITS + 1];
+    char *title;
+    size_t own_arguments;
+    struct package *package;
+
+    struct step *step;
+    bool fetched;
+    bool closed; /* it is ending, and takes no more waiters */
+    struct event *deadline;
+    struct buf last_words;
+    TAILQ_HEAD(, package_wait) waits;
+};
+
+struct packages {
+    struct manager *manager;
+    struct shelf shelf;
+    struct mirror mirrors[RECIPE_UV + 1];
+    LIST_HEAD(, install) installs;
+};
+
+/* A command that the instance's own settings would steer must see them, so it runs as typed. */
+static bool read_spec(const struct spec *spec, struct recipe *ret)
+{
+    if (spec->type != SPEC_COMMAND || spec->entrypoint.len != 1 ||
+        !recipe_read(spec->entrypoint.items[0], spec->args.items, spec->args.len, ret))
+        return false;
+
+    STRV_FOREACH(entry, &spec->environment)
+        if (recipe_heeds_variable(ret, entry))
+            return false;
+    STRV_FOREACH(name, &spec->env_vars)
+        if (recipe_heeds_variable(ret, name))
+            return false;
+    for (size_t i = 0; i < spec->mounts.len; i++)
+        if (recipe_heeds_mount(ret, spec->mounts.items[i].target))
+            return false;
+
+    /* `npx tsx server.ts` in a project means that project's own tsx. */
+    return ret->confirmed || !spec->working_dir;
+}
+
+bool package_recognises(const struct spec *spec)
+{
+    struct recipe recipe;
+    return read_spec(spec, &recipe);
+}
+
+static void add_field(struct buf *text, const char *field)
+{
+    buf_add(text, field, strlen(field) + 1);
+}
+
+/* An install is good only for the runtime that it was made with. */
+static int describe_root(const struct instance *instance, struct buf *text, struct error *err)
+{
+    struct toolchain toolchain;
+
+    if (instance->image) {
+        add_field(text, image_digest(instance->image));
+        return 0;
+    }
+    if (toolchain_find(instance->spec.entrypoint.items[0], true, &toolchain, err) < 0)
+        return error_code(err);
+    for (size_t i = 0; i < toolchain.path_count; i++)
+        add_field(text, toolchain.paths[i]);
+    toolchain_done(&toolchain);
+    return 0;
+}
+
+static int identify(const struct instance *instance, struct recipe *recipe,
+                    char digest[static SHELF_DIGEST_DIGITS + 1], struct error *err)
+{
+    AUTO_BUF struct buf text = { 0 };
+    unsigned char hash[SHA256_DIGEST_LENGTH];
+
+    if (!read_spec(&instance->spec, recipe))
+        return error_say(err, EINVAL, "the command is not one that can be prepared");
+
+    add_field(&text, instance->spec.entrypoint.items[0]);
+    for (size_t i = 0; i < recipe->own_arguments; i++)
+        add_field(&text, instance->spec.args.items[i]);
+    add_field(&text, "");
+    if (describe_root(instance, &text, err) < 0)
+        return error_code(err);
+    if (text.failed)
+        return error_oom(err);
+
+    SHA256((const unsigned char *)text.data, text.len, hash);
+    hex_encode(hash, SHELF_DIGEST_DIGITS / 2, digest);
+    return 0;
+}
+
+int package_find(const struct instance *instance, const char *pin, struct package **ret_package,
+                 struct error *err)
+{
+    char digest[SHELF_DIGEST_DIGITS + 1];
+    struct recipe recipe;
+
+    if (identify(instance, &recipe, digest, err) < 0)
+        return error_code(err);
+    return shelf_find(&instance->manager->packages->shelf, instance->workspace->slot, digest, pin,
+                      ret_package, err);
+}
+
+static void free_install(struct install *install)
+{
+    LIST_REMOVE(install, entry);
+    step_free(install->step);
+    if (install->deadline)
+        event_free(install->deadline);
+    package_release(install->package);
+    workspace_release(install->workspace);
+    buf_done(&install->last_words);
+    free(install->title);
+    free(install);
+}
+DEFINE_CLEANUP(struct install *, free_install)
+
+static void tell_waiters(struct install *install, const char *line)
+{
+    struct package_wait *wait;
+
+    TAILQ_FOREACH(wait, &install->waits, entry)
+        instance_log(wait->instance, line, strlen(line));
+}
+
+static void on_said(void *userdata, const char *line)
+{
+    struct install *install = userdata;
+    struct buf *words = &install->last_words;
+
+    tell_waiters(install, line);
+    buf_add_char(words, '\n');
+    buf_add_printable(words, line, strnlen(line, LAST_WORDS_BYTES / 4));
+    while (!words->failed && words->len > LAST_WORDS_BYTES && strchr(words->data + 1, '\n'))
+        buf_consume(words, (size_t)(strchr(words->data + 1, '\n') - words->data));
+}
+
+/* `why` is NULL on success. */
+static void conclude(struct install *install, const struct error *why)
+{
+    struct packages *packages = install->packages;
+    struct package *package = install->package;
+    struct package_wait *wait;
+    struct error err;
+
+    install->closed = true;
+    if (why)
+        error_format(&err, why->code, false, "cannot install %s: %s%s%s", install->title, why->text,
+                     install->last_words.len > 0 ? "; its last output:" : "",
+                     buf_str(&install->last_words));
+    else if (package->version)
+        log_write(LOG_LEVEL_INFO, install->workspace->id, NULL, "installed %s", package->version);
+
+    while ((wait = TAILQ_FIRST(&install->waits))) {
+        const struct package_wait waiter = *wait;
+        TAILQ_REMOVE(&install->waits, wait, entry);
+        free(wait);
+        if (why) {
+            waiter.done(waiter.userdata, error_code(&err), NULL, &err);
+        } else {
+            package->holds++;
+            waiter.done(waiter.userdata, 0, package, NULL);
+        }
+    }
+
+    const uint32_t slot = package->slot;
+    free_install(install);
+    shelf_tidy(&packages->shelf, slot);
+}
+
+/* The answer comes from the tenant's sandbox, and is only ever used in another of the same. */
+static int take_answer(struct package *package, const char *answer, struct error *err)
+{
+    AUTO_STRV struct strv lines = { 0 };
+    AUTO_BUF struct buf version = { 0 };
+
+    if (strv_split(&lines, answer, "\n") < 0)
+        return error_oom(err);
+    if (lines.len != 3 || !utf8_valid(answer, strlen(answer)) || lines.items[1][0] != '/')
+        return error_say(err, EPROTO, "the installer did not name an entry point");
+
+    buf_add_printable(&version, lines.items[2], strlen(lines.items[2]));
+    package->version = buf_take(&version);
+    if (!package->version || str_set(&package->program, lines.items[0]) < 0 ||
+        str_set(&package->bin_dir, lines.items[1]) < 0)
+        return error_oom(err);
+    return 0;
+}
+
+static int start_step(struct install *install, const struct instance *instance, struct error *err);
+
+static void on_step_done(void *userdata, const char *answer, const struct error *why)
+{
+    struct install *install = userdata;
+    struct step *step = take_ptr(install->step);
+    struct error err;
+    int r = 0;
+
+    if (why) {
+        err = *why;
+        r = error_code(&err);
+    } else if (install->fetched) {
+        r = take_answer(install->package, answer, &err);
+    } else if (!streq(answer, "as-typed\n")) {
+        install->fetched = true;
+        r = start_step(install, TAILQ_FIRST(&install->waits)->instance, &err);
+    }
+    step_free(step);
+    if (install->step)
+        return;
+
+    if (r == 0) {
+        install->package->own_arguments = install->own_arguments;
+        r = shelf_finish(install->package, &err);
+    }
+    conclude(install, r < 0 ? &err : NULL);
+}
+
+static int start_step(struct install *install, const struct instance *instance, struct error *err)
+{
+    static const struct step_hooks hooks = { .said = on_said, .done = on_step_done };
+    char digest[SHELF_DIGEST_DIGITS + 1];
+    struct recipe recipe;
+
+    if (identify(instance, &recipe, digest, err) < 0)
+        return error_code(err);
+    if (!streq(digest, install->digest))
+        return error_say(err, EAGAIN, "the command or its runtime changed meanwhile");
+
+    const struct step_request request = {
+        .instance = instance,
+        .recipe = &recipe,
+        .mirror = &install->packages->mirrors[recipe.kind],
+        .layer = install->package->layer,
+        .fetch = !install->fetched,
+    };
+    return step_start(&request, &hooks, install, &install->step, err);
+}
+
+static void abort_install(struct install *install, const struct error *why)
+{
+    install->closed = true;
+    if (install->step)
+        step_abort(install->step, why);
+}
+
+static void on_deadline(UNUSED int fd, UNUSED short what, void *userdata)
+{
+    struct install *install = userdata;
+    char limit[UNITS_TEXT_SIZE];
+    struct error why;
+
+    error_format(&why, ETIMEDOUT, false, "it took longer than BULKHEAD_INSTALL_TIMEOUT (%s)",
+                 format_duration(install->packages->manager->settings.install_timeout_ms, limit));
+    abort_install(install, &why);
+}
+
+static int start_install(struct instance *instance, const struct recipe *recipe, const char *digest,
+                         struct install **ret, struct error *err)
+{
+    struct manager *manager = instance->manager;
+
+    CLEANUP(free_installp) struct install *install = calloc(1, sizeof(*install));
+    if (!install)
+        return error_oom(err);
+    LIST_INSERT_HEAD(&manager->packages->installs, install, entry);
+    TAILQ_INIT(&install->waits);
+    install->packages = manager->packages;
+    install->workspace = workspace_hold(instance->workspace);
+    install->own_arguments = 1 + recipe->own_arguments;
+    str_copy(install->digest, sizeof(install->digest), digest);
+
+    install->deadline = evtimer_new(manager->base, on_deadline, install);
+    if (!install->deadline || str_set(&install->title, recipe->packages[0]) < 0 ||
+        evtimer_add(install->deadline, TIMEVAL_MS(manager->settings.install_timeout_ms)) < 0)
+        return error_oom(err);
+    if (shelf_begin(&manager->packages->shelf, instance->workspace->slot, digest, &install->package,
+                    err) < 0 ||
+        start_step(install, instance, err) < 0)
+        return error_wrap(err, "cannot install %s", install->title);
+
+    *ret = take_ptr(install);
+    return 0;
+}
+
+int package_prepare(struct instance *instance, package_prepare_fn *done, void *userdata,
+                    struct package_wait **ret_wait, struct error *err)
+{
+    char digest[SHELF_DIGEST_DIGITS + 1];
+    struct recipe recipe;
+    struct install *install;
+
+    if (identify(instance, &recipe, digest, err) < 0)
+        return error_code(err);
+    AUTO_FREE struct package_wait *wait = malloc(sizeof(*wait));
+    if (!wait)
+        return error_oom(err);
+
+    LIST_FOREACH(install, &instance->manager->packages->installs, entry)
+        if (!install->closed && install->workspace == instance->workspace &&
+            streq(install->digest, digest))
+            break;
+    if (!install && start_install(instance, &recipe, digest, &install, err) < 0)
+        return error_code(err);
+
+    instance_logf(instance, "bulkhead: installing %s", install->title);
+    *wait = (struct package_wait){
+        .install = install,
+        .instance = instance,
+        .done = done,
+        .userdata = userdata,
+    };
+    TAILQ_INSERT_TAIL(&install->waits, wait, entry);
+    *ret_wait = take_ptr(wait);
+    return 0;
+}
+
+void package_wait_cancel(struct package_wait *wait)
+{
+    if (!wait)
+        return;
+
+    struct install *install = wait->install;
+    TAILQ_REMOVE(&install->waits, wait, entry);
+    free(wait);
+    if (TAILQ_EMPTY(&install->waits))
+        abort_install(install, &(struct error){ ECANCELED, "nobody waits for it" });
+}
+
+struct instance *package_find_installer(struct manager *manager, const char *key)
+{
+    struct install *install;
+
+    LIST_FOREACH(install, &manager->packages->installs, entry)
+        if (install->step && !TAILQ_EMPTY(&install->waits) && streq(step_key(install->step), key))
+            return TAILQ_FIRST(&install->waits)->instance;
+    return NULL;
+}
+
+const char *package_layer(const struct package *package)
+{
+    return package->layer;
+}
+
+const char *package_version(const struct package *package)
+{
+    return package->version;
+}
+
+const char *package_bin_dir(const struct package *package)
+{
+    return package->bin_dir;
+}
+
+int package_command(const struct package *package, const struct strv *typed, struct strv *argv)
+{
+    if (!package->program)
+        return strv_extend(argv, typed);
+
+    if (strv_add(argv, package->program) < 0)
+        return -ENOMEM;
+    for (size_t i = package->own_arguments; i < typed->len; i++)
+        if (strv_add(argv, typed->items[i]) < 0)
+            return -ENOMEM;
+    return 0;
+}
+
+int package_start(struct manager *manager, struct error *err)
+{
+    struct packages *packages = manager->packages = calloc(1, sizeof(*packages));
+    if (!packages)
+        return error_oom(err);
+
+    packages->manager = manager;
+    if (shelf_open(&packages->shelf, manager, err) < 0 ||
+        mirror_load(&manager->settings, RECIPE_NPM, &packages->mirrors[RECIPE_NPM], err) < 0 ||
+        mirror_load(&manager->settings, RECIPE_UV, &packages->mirrors[RECIPE_UV], err) < 0) {
+        package_stop(manager);
+        return error_code(err);
+    }
+    return 0;
+}
+
+void package_stop(struct manager *manager)
+{
+    struct packages *packages = take_ptr(manager->packages);
+    if (!packages)
+        return;
+
+    while (!LIST_EMPTY(&packages->installs))
+        free_install(LIST_FIRST(&packages->installs));
+    shelf_close(&packages->shelf);
+    for (size_t i = 0; i < ARRAY_LEN(packages->mirrors); i++)
+        mirror_done(&packages->mirrors[i]);
+    free(packages);
+}

@@ -1,0 +1,35 @@
+/* Runs one step of install.sh in a sandbox of its own, and deletes that sandbox's files afterwards.
+ * What the step writes under the layer's mount point stays. */
+#pragma once
+
+#include "manager/package/mirror.h"
+
+struct instance;
+struct step;
+
+struct step_request {
+    const struct instance *instance; /* for its workspace and its root; nothing else of it */
+    const struct recipe *recipe;
+    const struct mirror *mirror;
+    const char *layer;
+    bool fetch; /* else `finish` */
+};
+
+struct step_hooks {
+    /* A line of the installer's output, with the mirror's credential masked. */
+    void (*said)(void *userdata, const char *line);
+    /* No process is left. `err` is NULL on success. The callee frees the step. */
+    void (*done)(void *userdata, const char *answer, const struct error *err);
+};
+
+/* Only `hooks` and the mirror must outlive the call. */
+MUST_USE int step_start(const struct step_request *request, const struct step_hooks *hooks,
+                        void *userdata, struct step **ret, struct error *err);
+
+/* Kills it. `done` follows, with this error. */
+void step_abort(struct step *step, const struct error *why);
+
+/* Kills what still runs, with no callback. Accepts NULL. */
+void step_free(struct step *step);
+
+const char *step_key(const struct step *step);
