@@ -1,0 +1,181 @@
+/* The fetcher: one process for one job on the image store (fetch.h), so that the manager never
+ * waits for a disk or a registry. It leaves all that a tenant wrote to a confined worker, and
+ * itself only moves directories into and out of the store. */
+#include "base/clock.h"
+#include "base/fd.h"
+#include "base/log.h"
+#include "base/str.h"
+#include "runtime/image/staging.h"
+#include "runtime/image/worker.h"
+
+#include <signal.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+
+#define LOCK_PAUSE_MS 50
+#define OPEN_FILES_WANTED 4096 /* each layer's root, and a chain of directories for each thread */
+
+struct fetcher {
+    struct fetch_job job;
+    struct catalog catalog;
+    struct staging staging;
+    uint64_t deadline_ms;
+    struct fetch_outcome outcome;
+};
+
+/* Daemons that share a store take turns on one reference, so the second finds the layers there. */
+static int open_staging_in_turn(struct fetcher *f, struct error *err)
+{
+    char name[LAYER_NAME_LENGTH + 1], reference[REFERENCE_TEXT_SIZE];
+
+    if (digest_name(name, err, "%s %s", reference_format(&f->job.reference, reference),
+                    f->job.workspace ?: "") < 0)
+        return error_code(err);
+    for (bool told = false;; told = true) {
+        int r = staging_open(&f->staging, &f->catalog, name, f->job.image_gid, err);
+        if (r != -EWOULDBLOCK)
+            return r;
+        if (!told)
+            fetch_note("waiting for another process that is fetching this image");
+        if (worker_wait(&f->job, -1, LOCK_PAUSE_MS, f->deadline_ms, err) < 0)
+            return error_code(err);
+    }
+}
+
+static int store_once(struct fetcher *f, struct error *err)
+{
+    AUTO_RECORD struct image_record *record = NULL;
+
+    if (open_staging_in_turn(f, err) < 0 ||
+        worker_run(&f->job, &f->catalog, f->staging.fd, f->deadline_ms, &f->outcome.bytes, err) <
+            0 ||
+        image_record_read(f->staging.fd, STAGING_RECORD_DIR, &record, err) < 0)
+        return error_code(err);
+
+    /* What the image is called, and who may use it, is not for the worker to say. */
+    record->reference = f->job.reference;
+    record->imported = f->job.kind == FETCH_KIND_IMPORT;
+    if (str_set(&record->workspace, f->job.workspace) < 0)
+        return error_oom(err);
+    if (image_record_identify(record, err) < 0 || staging_publish(&f->staging, record, err) < 0)
+        return error_code(err);
+    f->outcome.digest = record->digest;
+    return 0;
+}
+
+static int find_login(struct fetch_job *job, struct error *err)
+{
+    return job->workspace ? 0 : login_find(job->login_file, &job->reference, &job->login, err);
+}
+
+static int pull(struct fetcher *f, struct error *err)
+{
+    if (find_login(&f->job, err) < 0)
+        return error_code(err);
+
+    int r = store_once(f, err);
+    if (r != -ESTALE)
+        return r;
+    staging_close(&f->staging);
+    return store_once(f, err);
+}
+
+static bool is_wanted(const struct image_record *record, const void *userdata)
+{
+    const struct fetch_job *job = userdata;
+
+    if (job->workspace && !streq(record->workspace, job->workspace))
+        return false;
+    return job->kind != FETCH_KIND_REMOVE || catalog_matches(record, &job->reference);
+}
+
+static void report_removed(const struct image_record *record)
+{
+    AUTO_MSG struct msg m = { .type = FETCH_REMOVED };
+    char reference[REFERENCE_TEXT_SIZE];
+
+    msg_put_str(&m, reference_format(&record->reference, reference));
+    msg_put_str(&m, record->digest.text);
+    fetch_report(&m);
+}
+
+static int remove_images(struct fetcher *f, struct error *err)
+{
+    struct removal removal = {
+        .wanted = f->job.kind == FETCH_KIND_SWEEP ? NULL : is_wanted,
+        .removed = report_removed,
+        .userdata = &f->job,
+    };
+
+    /* A disk too full for one more directory must still let an image be removed. */
+    int r = staging_open(&f->staging, &f->catalog, NULL, f->job.image_gid, err);
+    if ((r < 0 && r != -ENOSPC && r != -EDQUOT) || staging_remove(&f->staging, &removal, err) < 0)
+        return error_code(err);
+    f->outcome.bytes = removal.freed_bytes;
+    staging_close(&f->staging);
+
+    if (f->job.kind == FETCH_KIND_REMOVE && removal.in_use_count > 0)
+        return error_say(err, EBUSY, "it is in use; remove or update its instances first");
+    if (f->job.kind == FETCH_KIND_REMOVE && removal.removed_count == 0)
+        return error_say(err, ENOENT, "no such image is stored; see `bulkhead image ls`");
+    return 0;
+}
+
+static int run(struct fetcher *f, struct error *err)
+{
+    f->deadline_ms = f->job.timeout_ms ? clock_now_ms() + f->job.timeout_ms : UINT64_MAX;
+    if (f->job.kind == FETCH_KIND_CHECK)
+        return find_login(&f->job, err)
+                   ?: worker_run(&f->job, &f->catalog, -1, f->deadline_ms, &f->outcome.bytes, err);
+
+    if (catalog_open(&f->catalog, f->job.data_dir, err) < 0 || staging_sweep(&f->catalog, err) < 0)
+        return error_code(err);
+    if (f->job.kind == FETCH_KIND_PULL)
+        return pull(f, err);
+    return f->job.kind == FETCH_KIND_IMPORT ? store_once(f, err) : remove_images(f, err);
+}
+
+static void prepare_process(void)
+{
+    struct rlimit files;
+
+    prctl(PR_SET_NAME, "bulkhead-fetch");
+    log_setup("fetcher", LOG_LEVEL_WARN,
+              streq(getenv("LOG_FORMAT"), "json") ? LOG_FORMAT_JSON : LOG_FORMAT_TEXT);
+    signal(SIGPIPE, SIG_IGN);
+    /* A stop reaches us through the manager's socket, which lets us clean up first. */
+    signal(SIGTERM, SIG_IGN);
+    if (getrlimit(RLIMIT_NOFILE, &files) == 0 && files.rlim_cur < OPEN_FILES_WANTED) {
+        files.rlim_cur = MIN(files.rlim_max, OPEN_FILES_WANTED);
+        setrlimit(RLIMIT_NOFILE, &files);
+    }
+}
+
+int main(void)
+{
+    struct fetcher f = { .job.channel_fd = -1, .catalog = CATALOG_INIT, .staging.fd = -1 };
+    AUTO_MSG struct msg order = { 0 };
+    AUTO_MSG struct msg reply = { 0 };
+    struct error err = { 0 };
+
+    prepare_process();
+    if (msg_recv(FETCH_FD, &order) <= 0) {
+        log_error("this program is started by `bulkhead serve`, and is of no use alone");
+        return EXIT_FAILURE;
+    }
+
+    if (fetch_job_get(&order, &f.job, &err) < 0 || run(&f, &err) < 0) {
+        if (err.code == ENOSPC || err.code == EDQUOT)
+            error_append(&err, "the disk is full: free some space, as with `bulkhead image prune`");
+        f.outcome.err = err;
+    }
+    staging_close(&f.staging);
+    fetch_outcome_put(&reply, &f.outcome);
+    fetch_report(&reply);
+
+    if (f.catalog.tmp_fd >= 0 && staging_flush(&f.catalog, &err) < 0)
+        log_warn("%s", err.text);
+    catalog_close(&f.catalog);
+    fetch_job_done(&f.job);
+    return EXIT_SUCCESS;
+}

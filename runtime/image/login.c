@@ -1,0 +1,155 @@
+#include "runtime/image/login.h"
+
+#include "base/file.h"
+#include "base/json.h"
+#include "base/str.h"
+
+#include <openssl/evp.h>
+
+#define FILE_MAX_BYTES MIB
+#define FIELD_MAX_BYTES (32 * KIB) /* cloud registries use long tokens as passwords */
+#define BYTE_ORDER_MARK "\xef\xbb\xbf"
+
+void login_done(struct login *login)
+{
+    str_wipe(login->username);
+    str_wipe(login->password);
+    str_wipe(login->identity_token);
+    free(login->helper);
+    *login = (struct login){ 0 };
+}
+
+bool login_is_set(const struct login *login)
+{
+    return login->username || login->identity_token;
+}
+
+static int set_field(char **slot, const char *value, struct error *err)
+{
+    if (str_empty(value))
+        return 0;
+    if (strlen(value) > FIELD_MAX_BYTES)
+        return error_say(err, EINVAL, "a field is longer than 32 KiB");
+    return str_set(slot, value) < 0 ? error_oom(err) : 0;
+}
+
+static int decode_auth(const char *auth, struct login *login, struct error *err)
+{
+    size_t length = strlen(auth);
+    AUTO_WIPE char *padded = str_format("%s%.*s", auth, (int)(-length % 4), "===");
+    AUTO_WIPE char *plain = calloc(length + 4, 1);
+
+    if (!padded || !plain)
+        return error_oom(err);
+    int n = EVP_DecodeBlock((unsigned char *)plain, (unsigned char *)padded, (int)strlen(padded));
+    char *colon = n < 0 ? NULL : strchr(plain, ':');
+    if (!colon)
+        return error_say(err, EINVAL, "\"auth\" must be the base64 of USER:PASSWORD");
+
+    /* `echo user:password | base64` encodes the newline too. */
+    plain[strcspn(plain, "\r\n")] = '\0';
+    *colon = '\0';
+    int r = set_field(&login->username, plain, err) ?: set_field(&login->password, colon + 1, err);
+    *colon = ':'; /* so that all of it is wiped */
+    return r;
+}
+
+static int read_entry(const cJSON *entry, struct login *login, struct error *err)
+{
+    const char *auth = json_get_str(entry, "auth");
+
+    if (set_field(&login->identity_token, json_get_str(entry, "identitytoken"), err) < 0)
+        return error_code(err);
+    if (!str_empty(auth))
+        return decode_auth(auth, login, err);
+    return set_field(&login->username, json_get_str(entry, "username"), err)
+               ?: set_field(&login->password, json_get_str(entry, "password"), err);
+}
+
+static const cJSON *closest_member(const cJSON *object, const struct reference *reference)
+{
+    const cJSON *member, *best = NULL;
+    size_t best_match = 0;
+
+    cJSON_ArrayForEach(member, object) {
+        size_t match = member->string ? reference_match(reference, member->string) : 0;
+
+        if (match > best_match) {
+            best = member;
+            best_match = match;
+        }
+    }
+    return best;
+}
+
+int login_parse(const char *text, const struct reference *reference, struct login *login,
+                struct error *err)
+{
+    AUTO_JSON cJSON *json = NULL;
+
+    text = str_after(text, BYTE_ORDER_MARK) ?: text;
+    if (text[strspn(text, " \t\r\n")] == '\0')
+        return 0;
+    if (json_parse(text, strlen(text), JSON_DEFAULT_DEPTH, &json, err) < 0)
+        return error_code(err);
+
+    const cJSON *auths = json_get(json, "auths");
+    if (!cJSON_IsObject(json) || (auths && !cJSON_IsObject(auths)))
+        return error_say(err, EINVAL, "expected {\"auths\": {\"HOST\": {\"auth\": \"...\"}}}");
+
+    const cJSON *entry = closest_member(auths, reference);
+    if (entry && read_entry(entry, login, err) < 0)
+        return error_wrap(err, "the entry for %s", reference->registry);
+    if (login_is_set(login))
+        return 0;
+
+    const cJSON *helper = closest_member(json_get(json, "credHelpers"), reference);
+    if (!helper && entry)
+        helper = json_get(json, "credsStore");
+    return set_field(&login->helper, cJSON_GetStringValue(helper), err);
+}
+
+static int read_login_file(const char *path, const struct reference *reference, struct login *login,
+                           struct error *err)
+{
+    AUTO_WIPE char *text = NULL;
+
+    ssize_t length = file_read(AT_FDCWD, path, FILE_MAX_BYTES, &text, err);
+    if (length < 0)
+        return error_wrap(err, "read registry logins");
+    if (strlen(text) != (size_t)length)
+        return error_say(err, EINVAL, "%s is not UTF-8 text; save it as that", path);
+    return login_parse(text, reference, login, err) < 0 ? error_wrap(err, "%s", path) : 0;
+}
+
+int login_find(const char *path, const struct reference *reference, struct login *login,
+               struct error *err)
+{
+    static const struct {
+        const char *variable, *rest, *unless;
+    } places[] = {
+        { "REGISTRY_AUTH_FILE", "", NULL },
+        { "XDG_RUNTIME_DIR", "/containers/auth.json", NULL },
+        { "XDG_CONFIG_HOME", "/containers/auth.json", NULL },
+        { "HOME", "/.config/containers/auth.json", "XDG_CONFIG_HOME" },
+        { "DOCKER_CONFIG", "/config.json", NULL },
+        { "HOME", "/.docker/config.json", "DOCKER_CONFIG" },
+    };
+
+    if (path)
+        return read_login_file(path, reference, login, err);
+
+    for (size_t i = 0; i < ARRAY_LEN(places) && !login_is_set(login); i++) {
+        const char *start = getenv(places[i].variable);
+
+        if (str_empty(start) || (places[i].unless && !str_empty(getenv(places[i].unless))))
+            continue;
+        AUTO_FREE char *place = str_format("%s%s", start, places[i].rest);
+        if (!place)
+            return error_oom(err);
+        /* After root was dropped, these variables may still point into root's directories. */
+        if (access(place, R_OK) == 0 && read_login_file(place, reference, login, err) < 0)
+            return error_code(err);
+    }
+    return 0;
+}

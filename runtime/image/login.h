@@ -1,0 +1,29 @@
+/* Logins for registries, from files in the format of Docker's config.json and Podman's auth.json.
+ * No message here holds a secret. */
+#pragma once
+
+#include "runtime/image/reference.h"
+
+/* All NULL for none. */
+struct login {
+    char *username;
+    char *password;
+    char *identity_token; /* an OAuth refresh token, instead of a password */
+    char *helper;         /* no login, but the name of a program that would have supplied one */
+};
+
+/* Wipes and frees. */
+void login_done(struct login *login);
+#define AUTO_LOGIN CLEANUP(login_done)
+
+bool login_is_set(const struct login *login);
+
+/* Fills *login from the entry that matches the reference most closely, if there is one.
+ * -EINVAL if the text is not of that format. */
+MUST_USE int login_parse(const char *text, const struct reference *reference, struct login *login,
+                         struct error *err);
+
+/* The same from the file at `path`; or, if that is NULL, from the first of the files that Podman
+ * and Docker use that has an entry. */
+MUST_USE int login_find(const char *path, const struct reference *reference, struct login *login,
+                        struct error *err);

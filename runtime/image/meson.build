@@ -1,0 +1,54 @@
+# What the manager shares with the fetcher. It reads the store, and parses nothing from a registry.
+image_deps = [base_dep, crypto_dep]
+image_dep = declare_dependency(
+  link_with: static_library('image', files(
+    'catalog.c',
+    'digest.c',
+    'fetch.c',
+    'login.c',
+    'record.c',
+    'reference.c',
+  ), dependencies: image_deps),
+  dependencies: image_deps,
+)
+
+fetcher_deps = [
+  image_dep,
+  netns_dep,
+  dependency('libarchive'),
+  dependency('libcurl', version: '>= 7.84'),
+  dependency('libisal'),
+  dependency('libseccomp'),
+  dependency('libzstd'),
+  dependency('threads'),
+]
+fetcher_dep = declare_dependency(
+  link_with: static_library('fetcher', files(
+    'assemble.c',
+    'auth.c',
+    'authorities.c',
+    'bundle.c',
+    'challenge.c',
+    'cursor.c',
+    'decoder.c',
+    'isolate.c',
+    'layout.c',
+    'manifest.c',
+    'pipeline.c',
+    'registry.c',
+    'ring.c',
+    'source.c',
+    'stack.c',
+    'staging.c',
+    'transport.c',
+    'tree.c',
+    'untar.c',
+    'worker.c',
+  ), dependencies: fetcher_deps),
+  dependencies: fetcher_deps,
+)
+
+executable('fetcher', 'fetcher.c', dependencies: fetcher_dep,
+  install: true, install_dir: libexec_dir)
+
+test_deps += fetcher_dep
