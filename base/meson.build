@@ -17,3 +17,4 @@ base_lib = static_library('base', files(
 base_dep = declare_dependency(link_with: base_lib, dependencies: base_deps)
 
 test_deps += base_dep
+unit_tests += 'base'

@@ -21,6 +21,7 @@ endforeach
 manager_lib = static_library('manager', manager_sources, dependencies: manager_deps)
 manager_dep = declare_dependency(link_with: manager_lib, dependencies: manager_deps)
 test_deps += manager_dep
+unit_tests += 'settings'
 
 complete = true
 foreach folder : ['api', 'http', 'mcp', 'sandbox', 'secrets', 'store', 'token', 'workspace']
