@@ -1,5 +1,8 @@
 #include "base/str.h"
 
+#include "base/buf.h"
+
+#include <limits.h>
 #include <stdarg.h>
 #include <stdio.h>
 
@@ -122,4 +125,21 @@ bool path_within(const char *path, const char *dir)
     const char *rest = str_after(path, dir);
 
     return rest && (*rest == '\0' || *rest == '/' || str_ends_with(dir, "/"));
+}
+
+int path_normalise(const char *path, char **ret)
+{
+    AUTO_BUF struct buf clean = { 0 };
+
+    if (*path != '/' || strlen(path) >= PATH_MAX)
+        return -EINVAL;
+    for (const char *p = path; *(p += strspn(p, "/"));) {
+        size_t len = strcspn(p, "/");
+        if (len == 2 && p[0] == '.' && p[1] == '.')
+            return -EINVAL;
+        if (len != 1 || *p != '.')
+            buf_addf(&clean, "/%.*s", (int)len, p);
+        p += len;
+    }
+    return clean.failed ? -ENOMEM : str_set(ret, clean.len ? clean.data : "/");
 }

@@ -46,3 +46,7 @@ bool utf8_valid(const char *s, size_t n);
 
 /* Whether path is dir or lies below it, by whole components. Both must be normalised. */
 bool path_within(const char *path, const char *dir);
+
+/* Replaces *ret with the path, less "." and doubled slashes. Returns 0, -ENOMEM, or -EINVAL for a
+ * path that is relative, too long, or has a "..": where that leads depends on links. */
+MUST_USE int path_normalise(const char *path, char **ret);

@@ -11,20 +11,15 @@
 #include "manager/manager.h"
 #include "manager/sandbox/sandbox.h"
 
-static bool key_is_known(void *keys, const char *key)
+static bool key_is_known(void *manager, const char *key)
 {
-    return map_get(keys, key) != NULL;
+    return instance_find_key(manager, key) != NULL;
 }
 
 /* Deletes the files of instances that a crash caught between their launch and their row. */
 static int sweep(struct manager *manager, struct error *err)
 {
-    CLEANUP(map_done) struct map keys = { 0 };
-
-    for (struct instance *i = NULL; (i = instance_next(manager, i));)
-        if (map_put(&keys, i->key, i) < 0)
-            return error_oom(err);
-    sandbox_sweep_files(manager, key_is_known, &keys);
+    sandbox_sweep_files(manager, key_is_known, manager);
 
     AUTO_CLOSEDIR DIR *logs = fd_opendir(manager->instances->logs_fd);
     if (!logs)
@@ -33,7 +28,7 @@ static int sweep(struct manager *manager, struct error *err)
         char key[INSTANCE_KEY_DIGITS + 1];
 
         str_copy(key, sizeof key, entry->d_name);
-        if (!key_is_known(&keys, key))
+        if (!key_is_known(manager, key))
             instance_log_remove(manager, key);
     }
     return 0;
@@ -80,6 +75,7 @@ void instance_stop(struct manager *manager)
         registry_remove(TAILQ_FIRST(&instances->all));
 
     map_done(&instances->by_id);
+    map_done(&instances->by_key);
     map_done(&instances->by_slug);
     fd_close(&instances->logs_fd);
     free(take_ptr(manager->instances));

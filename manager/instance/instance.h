@@ -105,6 +105,7 @@ size_t instance_count_sandboxes(const struct manager *manager);
 size_t instance_count_running(const struct manager *manager);
 
 struct instance *instance_find(struct manager *manager, const char *id);
+struct instance *instance_find_key(struct manager *manager, const char *key);
 
 /* Both iterate: pass NULL for the first. All instances, oldest first; or those with this slug. */
 struct instance *instance_next(struct manager *manager, const struct instance *previous);

@@ -80,53 +80,27 @@ static void on_installed(void *userdata, int result, struct package *package,
     get_secrets(instance);
 }
 
-/* Returns 1 if the command is a package to prepare. `argv` backs the request. */
-static int describe_package(const struct instance *instance, struct strv *argv,
-                            struct package_request *ret)
-{
-    const struct spec *spec = &instance->spec;
-
-    if (spec->type != SPEC_COMMAND || !instance->manager->settings.prepare_packages)
-        return 0;
-    if (strv_extend(argv, &spec->entrypoint) < 0 || strv_extend(argv, &spec->args) < 0)
-        return -ENOMEM;
-    *ret = (struct package_request){
-        .workspace = instance->workspace,
-        .argv = argv->items,
-        .env = spec->environment.items,
-        .image = instance->image,
-        .pin = instance->package_pin,
-    };
-    return package_recognises(ret);
-}
-
 static void get_package(struct instance *instance)
 {
     struct lifecycle *l = instance->lifecycle;
-    AUTO_STRV struct strv argv = { 0 };
-    struct package_request request;
     struct package *package = NULL;
     struct error err;
-    bool refresh = l->refresh_package;
+    int r = 0;
 
-    l->refresh_package = false; /* if it fails, the next try runs the version that it has */
-    int r = describe_package(instance, &argv, &request);
-    if (r < 0)
-        r = error_oom(&err);
-    else if (r > 0)
-        r = refresh ? -ENOENT : package_find(instance->manager, &request, &package, &err);
+    if (instance->manager->settings.prepare_packages && package_recognises(&instance->spec))
+        r = l->refresh_package ? -ENOENT
+                               : package_find(instance, instance->package_pin, &package, &err);
+    l->refresh_package = false; /* if that fails, the next try runs the version that it has */
 
     if (r >= 0) {
         use_package(instance, package);
         get_secrets(instance);
-        return;
-    }
-    request.pin = NULL;
-    if (r != -ENOENT ||
-        package_prepare(instance->manager, &request, on_installed, instance, &l->install, &err) < 0)
+    } else if (r != -ENOENT ||
+               package_prepare(instance, on_installed, instance, &l->install, &err) < 0) {
         lifecycle_fail(instance, "%s", err.text);
-    else
+    } else {
         lifecycle_set_state(instance, INSTANCE_INSTALLING);
+    }
 }
 
 static void use_image(struct instance *instance, struct image *image)
@@ -205,8 +179,6 @@ void launch_cancel(struct instance *instance)
 
 void launch_hold_pinned(struct instance *instance)
 {
-    AUTO_STRV struct strv argv = { 0 };
-    struct package_request package;
     struct error err; /* what is missing is fetched again, or reported, at the next start */
 
     if (instance->image_pin) {
@@ -214,7 +186,7 @@ void launch_hold_pinned(struct instance *instance)
         if (image.reference && image_find(instance->manager, &image, &instance->image, &err) < 0)
             return;
     }
-    if (instance->package_pin && describe_package(instance, &argv, &package) > 0 &&
-        package_find(instance->manager, &package, &instance->package, &err) < 0)
+    if (instance->package_pin &&
+        package_find(instance, instance->package_pin, &instance->package, &err) < 0)
         instance->package = NULL;
 }

@@ -164,6 +164,8 @@ static void conclude_failure(struct instance *instance, const char *why, bool tr
     instance->restarts += was_ready && try_again;
     if (failed)
         registry_release_slot(instance);
+    if (!failed && instance->state == INSTANCE_RESTARTING)
+        lifecycle_announce(instance); /* again, now that the reason is known */
     lifecycle_set_state(instance, failed ? INSTANCE_FAILED : INSTANCE_RESTARTING);
     if (!try_again)
         return;

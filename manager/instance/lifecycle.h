@@ -52,7 +52,7 @@ struct lifecycle *lifecycle_new(struct instance *instance);
 /* Refuses the waiters, and leaves a sandbox to the next manager. */
 void lifecycle_free(struct instance *instance);
 
-/* Publishes the first state of a new instance. */
+/* Publishes its state, as each change does by itself. */
 void lifecycle_announce(struct instance *instance);
 
 /* For a stored instance. The first takes over its sandbox, if one is still running and right.

@@ -6,7 +6,6 @@
 #include "manager/package/package.h"
 #include "manager/workspace/workspace.h"
 #include "runtime/image/layers.h"
-#include "runtime/toolchain.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -183,37 +182,14 @@ static int plan_host_base(const struct instance *instance, const struct strv *ar
     return 0;
 }
 
-/* Puts the package's programs in front of the PATH that npx or uvx would have had. */
-static int plan_package_path(const struct instance *instance, struct plan *plan, struct error *err)
-{
-    CLEANUP(toolchain_done) struct toolchain toolchain = { 0 };
-    const char *path = strv_env_get(&plan->env, "PATH");
-
-    if (!path && toolchain_find(plan->argv.items[0], instance->manager->settings.single_user,
-                                &toolchain, err) < 0)
-        return error_code(err);
-
-    AUTO_FREE char *longer =
-        str_format("%s:%s", package_bin_dir(instance->package), path ?: toolchain.search_path);
-    return longer && strv_env_set(&plan->env, "PATH", longer) == 0 ? 0 : error_oom(err);
-}
-
 /* Starts the package's own entry point in place of npx or uvx. */
 static int plan_package(const struct instance *instance, struct plan *plan, struct error *err)
 {
-    if (plan_package_path(instance, plan, err) < 0)
-        return error_code(err);
+    AUTO_STRV struct strv typed = plan->argv;
 
-    AUTO_STRV struct strv direct = { .items =
-                                         package_command(instance->package, plan->argv.items) };
-    while (direct.items && direct.items[direct.len])
-        direct.len++;
-
-    strv_done(&plan->argv);
-    if (!direct.items || strv_extend(&plan->argv, &direct) < 0 ||
-        strv_add(&plan->layers, package_layer(instance->package)) < 0)
-        return error_oom(err);
-    return 0;
+    plan->argv = (struct strv){ 0 };
+    plan->config.layer_volume = package_layer(instance->package);
+    return package_command(instance->package, &typed, &plan->argv) < 0 ? error_oom(err) : 0;
 }
 
 int plan_launch(struct instance *instance, const struct strv *environment, const struct strv *args,

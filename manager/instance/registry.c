@@ -102,7 +102,16 @@ bool draft_keeps_package(const struct instance_draft *draft, const struct instan
 
 int registry_swap(struct instance *instance, struct instance_draft *draft, struct error *err)
 {
-    if (rechain(instance, draft->name) < 0)
+    struct map *by_key = &instance->manager->instances->by_key;
+    bool new_key = !streq(draft->key, instance->key);
+
+    if (map_put(by_key, draft->key, instance) < 0)
+        return error_oom(err);
+
+    int r = rechain(instance, draft->name);
+    if (new_key)
+        map_remove(by_key, r < 0 ? draft->key : instance->key);
+    if (r < 0)
         return error_oom(err);
 
     if (!draft_keeps_image(draft, instance))
@@ -153,6 +162,7 @@ void registry_remove(struct instance *instance)
     TAILQ_REMOVE(&instances->all, instance, link);
     if (instance->id)
         map_remove(&instances->by_id, instance->id);
+    map_remove(&instances->by_key, instance->key);
     unchain(instance);
     registry_release_slot(instance);
 
@@ -227,6 +237,11 @@ size_t instance_count_sandboxes(const struct manager *manager)
 struct instance *instance_find(struct manager *manager, const char *id)
 {
     return manager->instances ? map_get(&manager->instances->by_id, id) : NULL;
+}
+
+struct instance *instance_find_key(struct manager *manager, const char *key)
+{
+    return manager->instances ? map_get(&manager->instances->by_key, key) : NULL;
 }
 
 struct instance *instance_next(struct manager *manager, const struct instance *previous)

@@ -6,7 +6,7 @@
 
 struct instances {
     TAILQ_HEAD(, instance) all;
-    struct map by_id;
+    struct map by_id, by_key;
     struct map by_slug; /* the first of a chain through next_of_slug */
     size_t slots_taken;
     size_t sandboxes;

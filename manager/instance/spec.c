@@ -370,8 +370,9 @@ static bool keep_text(const cJSON *json, struct spec *spec, struct faults *fault
 {
     AUTO_JSON cJSON *copy = cJSON_Duplicate(json, true);
 
-    /* AgentArea's cache of the tool list: large, and no change to what runs. */
-    cJSON_DeleteItemFromObjectCaseSensitive(copy, "available_tools");
+    /* They are no change to what runs, and a credential that is not kept cannot leak. */
+    for (const char *const *name = NAMES(AGENTAREA_FIELDS); *name; name++)
+        cJSON_DeleteItemFromObjectCaseSensitive(copy, *name);
     if (copy && json_sort_keys(copy) == 0)
         spec->text = cJSON_PrintUnformatted(copy);
 

@@ -1,10 +1,7 @@
 #include "manager/instance/spec_fields.h"
 
-#include "base/buf.h"
 #include "base/str.h"
 #include "base/units.h"
-
-#include <limits.h>
 
 /* The kernel's limit on one argument or variable. */
 #define STRING_MAX_BYTES (128 * KIB - 1)
@@ -133,24 +130,6 @@ bool spec_read_pairs(const struct spec_reader *r, const char *key, struct strv *
     return object != NULL;
 }
 
-/* Drops "." and doubled slashes. ".." is refused: where it leads depends on links. */
-static int normalise(const char *path, char **ret)
-{
-    AUTO_BUF struct buf clean = { 0 };
-
-    if (*path != '/' || strlen(path) >= PATH_MAX)
-        return -EINVAL;
-    for (const char *p = path; *(p += strspn(p, "/"));) {
-        size_t len = strcspn(p, "/");
-        if (len == 2 && p[0] == '.' && p[1] == '.')
-            return -EINVAL;
-        if (len != 1 || *p != '.')
-            buf_addf(&clean, "/%.*s", (int)len, p);
-        p += len;
-    }
-    return clean.failed ? -ENOMEM : str_set(ret, clean.len ? clean.data : "/");
-}
-
 bool spec_read_path(const struct spec_reader *r, const char *key, char **ret)
 {
     AUTO_FREE char *path = NULL;
@@ -158,7 +137,7 @@ bool spec_read_path(const struct spec_reader *r, const char *key, char **ret)
     if (!spec_read_text(r, key, &path))
         return false;
 
-    int result = normalise(path, ret);
+    int result = path_normalise(path, ret);
     if (result == -EINVAL)
         faults_error(r->faults, "%s%s must be an absolute path with no \"..\", not \"%.200s\"",
                      r->prefix, key, path);

@@ -11,33 +11,25 @@
  * for as long as it exists. All calls belong to the manager's loop. */
 #pragma once
 
-#include <stdbool.h>
-
 #include "base/error.h"
+#include "base/strv.h"
 
-struct image;
+struct instance;
 struct manager;
 struct package;
 struct package_wait;
-struct workspace;
+struct spec;
 
 /* Start it after the workspaces and images, and before the instances. */
 MUST_USE int package_start(struct manager *manager, struct error *err);
 void package_stop(struct manager *manager);
 
-struct package_request {
-    struct workspace *workspace;
-    char *const *argv;   /* the command and its arguments, with ${secret:NAME} not yet replaced */
-    char *const *env;    /* the spec's NAME=VALUE or NAME list, of which only the names are read */
-    struct image *image; /* the instance's root, or NULL for the host base */
-    const char *pin;     /* the package_layer() that the instance is pinned to, or NULL */
-};
-
 /* No I/O. */
-bool package_recognises(const struct package_request *request);
+bool package_recognises(const struct spec *spec);
 
-/* Holds the pinned install, or else the workspace's newest. -ENOENT: it has to be prepared. */
-MUST_USE int package_find(struct manager *manager, const struct package_request *request,
+/* Holds the install that `pin` names, if that is still of the instance's command and image, or
+ * else the workspace's newest. `pin` may be NULL. -ENOENT means that it has to be prepared. */
+MUST_USE int package_find(const struct instance *instance, const char *pin,
                           struct package **ret_package, struct error *err);
 
 /* Called once, from the loop, never from inside package_prepare(). On success the callee owns a
@@ -46,27 +38,31 @@ MUST_USE int package_find(struct manager *manager, const struct package_request 
 typedef void package_prepare_fn(void *userdata, int result, struct package *package,
                                 const struct error *err);
 
-/* Installs what the command means now, under the install's own deadline. Equal requests share one
- * install. *ret_wait is valid until done is called or the wait is cancelled. */
-MUST_USE int package_prepare(struct manager *manager, const struct package_request *request,
-                             package_prepare_fn *done, void *userdata,
+/* Installs what the command means now, under the install's own deadline, with its output in the
+ * instance's log. Equal requests share one install. *ret_wait is valid until done is called or the
+ * wait is cancelled, and the instance must live as long. */
+MUST_USE int package_prepare(struct instance *instance, package_prepare_fn *done, void *userdata,
                              struct package_wait **ret_wait, struct error *err);
 
-/* The callback will not run. Accepts NULL. */
+/* The callback will not run. An install that nobody waits for is ended. Accepts NULL. */
 void package_wait_cancel(struct package_wait *wait);
 
 /* Accepts NULL. */
 void package_release(struct package *package);
 
-/* The layer's name, for the sandbox. Store it with the instance as its pin. */
+/* For sandbox_config.layer_volume. Store it with the instance as its pin. */
 const char *package_layer(const struct package *package);
 
-/* For people: "@modelcontextprotocol/server-memory@2025.9.25". */
+/* For people: "@modelcontextprotocol/server-memory@2025.9.25". NULL if it runs as typed. */
 const char *package_version(const struct package *package);
 
-/* The entry point followed by the server's own arguments out of `argv`, which is the request's
- * with secrets replaced. The caller frees the array and its strings. NULL when out of memory. */
-char **package_command(const struct package *package, char *const *argv);
+/* Appends to `argv` the entry point, and the server's own arguments out of `typed`: the command
+ * with its secrets replaced. Returns 0 or -ENOMEM. */
+MUST_USE int package_command(const struct package *package, const struct strv *typed,
+                             struct strv *argv);
 
-/* A directory of the package's programs, to go in front of the sandbox's PATH. */
+/* The directory of the package's programs, for the front of the sandbox's PATH, or NULL. */
 const char *package_bin_dir(const struct package *package);
+
+/* The instance for which the sandbox with this key is installing, or NULL. */
+struct instance *package_find_installer(struct manager *manager, const char *key);
