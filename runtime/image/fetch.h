@@ -14,6 +14,10 @@ enum {
     FETCH_FD = 3
 };
 
+/* What `image import` upgrades its connection to. It sends one message there, with an fd: the
+ * channel on which it answers FETCH_OPEN. Lines of JSON come back. */
+#define FETCH_IMPORT_PROTOCOL "bulkhead-import"
+
 enum fetch_message {
     FETCH_JOB = 1,
     FETCH_PROGRESS, /* struct fetch_progress */

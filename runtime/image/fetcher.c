@@ -139,7 +139,11 @@ static void prepare_process(void)
 {
     struct rlimit files;
 
+    /* It was started through an fd, after which it is named. A terminal's signals are not for it.
+     */
+    close(FETCH_FD + 1);
     prctl(PR_SET_NAME, "bulkhead-fetch");
+    setsid();
     log_setup("fetcher", LOG_LEVEL_WARN,
               streq(getenv("LOG_FORMAT"), "json") ? LOG_FORMAT_JSON : LOG_FORMAT_TEXT);
     signal(SIGPIPE, SIG_IGN);

@@ -1,0 +1,41 @@
+/* What the files of this folder share. */
+#pragma once
+
+#include "base/map.h"
+#include "manager/image/image.h"
+#include "manager/manager.h"
+#include "runtime/image/catalog.h"
+
+/* A held image. */
+struct image {
+    struct images *images;
+    struct image_record *record;
+    size_t holds;
+    int lock_fd;
+    const char *layers[LAYERS_MAX + 1];
+};
+
+struct images {
+    struct manager *manager;
+    struct catalog catalog;
+    struct catalog_list list; /* as last read; another process may have changed the store since */
+    struct map held;          /* by record id */
+
+    TAILQ_HEAD(, image_task) tasks;
+    struct event *scheduler;
+    LIST_HEAD(, image_call) calls;
+};
+
+MUST_USE int images_reload(struct images *images, struct error *err);
+
+/* As image_find(). Given both a tag and a digest, the digest decides and the tag is a preference.
+ */
+MUST_USE int images_hold(struct images *images, const struct reference *reference,
+                         const char *workspace, struct image **ret_image, struct error *err);
+
+/* Parses the reference, and adds the pin as its digest. The tag stays. */
+MUST_USE int image_request_parse(const struct image_request *request, struct reference *ret,
+                                 struct error *err);
+
+MUST_USE int image_routes_start(struct images *images, struct error *err);
+void image_routes_stop(struct images *images);

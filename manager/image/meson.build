@@ -1,0 +1,8 @@
+manager_sources += files(
+  'configure.c',
+  'image.c',
+  'pull.c',
+  'routes.c',
+  'task.c',
+  'user.c',
+)

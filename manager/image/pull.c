@@ -1,0 +1,184 @@
+/* Who may pull what, and with whose login. */
+#include "manager/image/task.h"
+
+#include "base/str.h"
+#include "manager/secrets/secrets.h"
+
+#define LOGIN_SECRET "DOCKER_AUTH_CONFIG"
+#define ANY_PUBLIC_REGISTRY "*"
+
+static bool is_default_image(const struct settings *settings, const struct reference *reference)
+{
+    const char *const defaults[] = { settings->command_image, settings->npx_image,
+                                     settings->uvx_image };
+    struct reference named;
+    struct error ignored;
+
+    for (size_t i = 0; i < ARRAY_LEN(defaults); i++)
+        if (reference_parse(defaults[i], &named, &ignored) == 0 &&
+            reference_same_repository(&named, reference))
+            return true;
+    return false;
+}
+
+static int apply_policy(struct image_task *task, struct error *err)
+{
+    const struct settings *settings = &task->images->manager->settings;
+    const struct strv *allowed = &settings->registries;
+    bool listed = reference_listed(&task->reference, allowed);
+
+    if (!listed && allowed->len > 0 && !strv_contains(allowed, ANY_PUBLIC_REGISTRY))
+        return error_say(err, EPERM,
+                         "images may not be pulled from %s/%s; the operator can allow it in "
+                         "BULKHEAD_REGISTRIES",
+                         task->reference.registry, task->reference.repository);
+
+    /* Under `run`, whoever wrote the reference is the operator. */
+    task->any_address = listed || settings->single_user ||
+                        reference_listed(&task->reference, &settings->insecure_registries) ||
+                        is_default_image(settings, &task->reference);
+    return 0;
+}
+
+/* What a workspace's login fetches belongs to that workspace alone. */
+static int apply_login(struct image_task *task, const char *workspace, struct error *err)
+{
+    AUTO_WIPE char *text = NULL;
+    struct error why = { 0 };
+
+    int r = secrets_get(task->images->manager, workspace, LOGIN_SECRET, &text, &why);
+    if (r == -ENOENT)
+        return 0;
+    if (r < 0 || login_parse(text, &task->reference, &task->login, &why) < 0) {
+        *err = why;
+        return error_wrap(err, "the secret " LOGIN_SECRET " must be as Docker's config.json");
+    }
+    if (login_is_set(&task->login) && str_set(&task->workspace, workspace) < 0)
+        return error_oom(err);
+    return 0;
+}
+
+int image_task_download(struct images *images, enum fetch_kind kind,
+                        const struct reference *reference, const char *workspace,
+                        struct image_task **ret_task, struct error *err)
+{
+    AUTO_IMAGE_TASK struct image_task *task = image_task_new(images, kind);
+
+    if (!task || str_set(&task->asker, workspace) < 0)
+        return error_oom(err);
+    task->reference = *reference;
+    if (apply_policy(task, err) < 0 || (workspace && apply_login(task, workspace, err) < 0))
+        return error_code(err);
+    *ret_task = take_ptr(task);
+    return 0;
+}
+
+int image_task_hold(const struct image_task *task, const struct fetch_outcome *outcome,
+                    struct image **ret_image, struct error *err)
+{
+    struct reference stored = task->reference;
+
+    if (outcome->err.code) {
+        *err = outcome->err;
+        return error_code(err);
+    }
+
+    /* The fetcher's word buys no access: the image is looked up like any other. */
+    stored.digest = outcome->digest;
+    if (images_hold(task->images, &stored, task->workspace, ret_image, err) == 0)
+        return 0;
+    if (err->code == ENOENT)
+        return error_say(err, EAGAIN, "the image was removed as soon as it came; try again");
+    return error_code(err);
+}
+
+static void on_pulled(struct image_wait *wait, const struct fetch_outcome *outcome)
+{
+    struct image *image = NULL;
+    struct error err = { 0 };
+
+    int r = image_task_hold(wait->task, outcome, &image, &err);
+    wait->pulled(wait->userdata, r, image, r < 0 ? &err : NULL);
+}
+
+/* Returns a task that only answers if the reference names an imported image; else NULL. */
+static struct image_task *
+answer_if_imported(struct images *images, const struct reference *reference, const char *workspace)
+{
+    struct image_task *task = NULL;
+    struct image *image = NULL;
+    struct error ignored;
+
+    if (images_hold(images, reference, workspace, &image, &ignored) == 0 &&
+        image->record->imported && (task = image_task_new(images, FETCH_KIND_PULL))) {
+        task->reference = *reference;
+        task->answer = image->record->digest;
+    }
+    image_release(image);
+    return task;
+}
+
+/* A pin is fetched by its digest alone, so that it does not move the tag back. */
+static int parse_for_download(const struct image_request *request, struct reference *ret,
+                              struct error *err)
+{
+    if (image_request_parse(request, ret, err) < 0)
+        return error_code(err);
+    if (ret->digest.text[0])
+        ret->tag[0] = '\0';
+    return 0;
+}
+
+int image_pull(struct manager *manager, const struct image_request *request, image_pull_fn *done,
+               void *userdata, struct image_wait **ret_wait, struct error *err)
+{
+    const struct image_wait wait = { .done = on_pulled, .pulled = done, .userdata = userdata };
+    struct reference reference;
+
+    if (parse_for_download(request, &reference, err) < 0)
+        return error_code(err);
+    struct image_task *task = answer_if_imported(manager->images, &reference, request->workspace);
+    if (!task && image_task_download(manager->images, FETCH_KIND_PULL, &reference,
+                                     request->workspace, &task, err) < 0)
+        return error_code(err);
+    return image_task_submit(task, &wait, ret_wait, err);
+}
+
+static void on_checked(struct image_wait *wait, const struct fetch_outcome *outcome)
+{
+    const struct error *err = &outcome->err;
+
+    wait->checked(wait->userdata, -err->code, outcome->bytes, err->code ? err : NULL);
+}
+
+int image_check(struct manager *manager, const struct image_request *request, image_check_fn *done,
+                void *userdata, struct image_wait **ret_wait, struct error *err)
+{
+    const struct image_wait wait = { .done = on_checked, .checked = done, .userdata = userdata };
+    struct image_task *task = NULL;
+    struct reference reference;
+
+    if (parse_for_download(request, &reference, err) < 0 ||
+        image_task_download(manager->images, FETCH_KIND_CHECK, &reference, request->workspace,
+                            &task, err) < 0)
+        return error_code(err);
+    return image_task_submit(task, &wait, ret_wait, err);
+}
+
+void image_forget_workspace(struct manager *manager, const char *workspace)
+{
+    struct images *images = manager->images;
+    struct error err;
+    bool any = false;
+
+    for (size_t i = 0; workspace && images && i < images->list.count; i++)
+        any |= streq(images->list.records[i]->workspace, workspace);
+    if (!any)
+        return;
+
+    struct image_task *task = image_task_new(images, FETCH_KIND_FORGET);
+    if (task && str_set(&task->workspace, workspace) < 0)
+        image_task_free(take_ptr(task));
+    if (image_task_submit(task, NULL, NULL, &err) < 0)
+        log_write(LOG_LEVEL_ERROR, workspace, NULL, "remove its images: %s", err.text);
+}
