@@ -18,7 +18,8 @@ struct store_statement {
 struct store_batch {
     struct worker_job job;
     struct store_statement *first, *last;
-    bool incomplete;     /* an allocation failed while it was built */
+    bool incomplete; /* an allocation failed while it was built */
+    bool relaxed;
     char *snapshot_path; /* set instead of statements */
     store_done_fn *done;
     void *userdata;

@@ -23,8 +23,8 @@ struct store_config {
 
 /* Opens or creates the database and brings its schema up to date.
  * Fails with -EPROTO if a newer release wrote it. */
-MUST_USE int store_open(struct event_base *base, const struct store_config *config, struct store **ret_store,
-               struct error *err);
+MUST_USE int store_open(struct event_base *base, const struct store_config *config,
+                        struct store **ret_store, struct error *err);
 
 /* Commits what is queued, without calling anybody back, and frees the store. Accepts NULL. */
 void store_close(struct store *store);
@@ -33,13 +33,17 @@ void store_close(struct store *store);
  * commit. A negative result from the callback ends the query and is returned. */
 typedef int store_row_fn(const struct store_row *row, void *userdata, struct error *err);
 MUST_USE int store_read(struct store *store, const char *sql, store_row_fn *on_row, void *userdata,
-               struct error *err);
+                        struct error *err);
 
 const char *store_row_text(const struct store_row *row, int column); /* "" for an SQL NULL */
 int64_t store_row_int(const struct store_row *row, int column);
 
 struct store_value {
-    enum { STORE_VALUE_END, STORE_VALUE_INT, STORE_VALUE_TEXT } kind;
+    enum {
+        STORE_VALUE_END,
+        STORE_VALUE_INT,
+        STORE_VALUE_TEXT
+    } kind;
     int64_t number;
     const char *text;
 };
@@ -60,8 +64,12 @@ struct store_batch *store_batch_new(void);
 void store_batch_free(struct store_batch *batch);
 void store_batch_add_values(struct store_batch *batch, const char *sql,
                             const struct store_value *values);
-#define store_batch_add(batch, sql, ...)                                                           \
+#define store_batch_add(batch, sql, ...) \
     store_batch_add_values(batch, "" sql, (const struct store_value[]){ __VA_ARGS__, { 0 } })
+
+/* Marks a batch that must survive a crash of this process, but may be lost with the machine's
+ * power. It then costs no sync. */
+void store_batch_relax(struct store_batch *batch);
 
 /* `result` is 0 once the batch is on disk. Otherwise nothing of it was stored, and `err` says why:
  * -ENOSPC for a full disk, -EEXIST for a broken constraint. */
@@ -71,7 +79,7 @@ typedef void store_done_fn(int result, const struct error *err, void *userdata);
  * After success `done` runs exactly once, from the loop and never from inside this call. It cannot
  * be cancelled, so `userdata` must live until then. With no `done`, a failure is logged. */
 MUST_USE int store_commit(struct store *store, struct store_batch *batch, store_done_fn *done,
-                 void *userdata, struct error *err);
+                          void *userdata, struct error *err);
 
 /* Commits the batch and blocks for the result. For start-up. */
 MUST_USE int store_commit_wait(struct store *store, struct store_batch *batch, struct error *err);
@@ -81,5 +89,5 @@ MUST_USE int store_commit_wait(struct store *store, struct store_batch *batch, s
 void store_flush(struct store *store);
 
 /* Writes a consistent copy of the database, with every earlier batch in it, to a new file. */
-MUST_USE int store_snapshot(struct store *store, const char *path, store_done_fn *done, void *userdata,
-                   struct error *err);
+MUST_USE int store_snapshot(struct store *store, const char *path, store_done_fn *done,
+                            void *userdata, struct error *err);

@@ -1,0 +1,2 @@
+manager_sources += files('worker.c')
+manager_deps += dependency('threads')
