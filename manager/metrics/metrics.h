@@ -52,6 +52,11 @@ enum metrics_gauge {
     METRICS_GAUGES,
 };
 
+/* A workspace's CPU time, carried from one scrape to the next. */
+struct metrics_cpu {
+    uint64_t last_us, total_us;
+};
+
 MUST_USE int metrics_start(struct manager *manager, struct error *err);
 void metrics_stop(struct manager *manager);
 

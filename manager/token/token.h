@@ -23,7 +23,7 @@ struct token {
     char id[TOKEN_ID_LENGTH + 1]; /* public, and the same after a restart; "admin" for the admin */
     char *name;                   /* for listings and the audit log; never NULL */
     enum token_role role;
-    char *workspace;  /* its workspace's id; NULL for the admin */
+    char *workspace;       /* its workspace's id; NULL for the admin */
     struct strv instances; /* ids; empty for the whole workspace */
     uint64_t created_at_ms;
     bool revoked; /* a stream that outlives its request checks this */
@@ -31,6 +31,7 @@ struct token {
     /* Private to this module. */
     char hash[TOKEN_HASH_LENGTH + 1];
     size_t references;
+    TAILQ_ENTRY(token) link;
 };
 
 /* Loads the tokens, writes the admin token's file if it is needed and missing, and adds the routes.

@@ -12,6 +12,7 @@
 
 #define WORKSPACE_ID_MAX 128
 
+struct api_request;
 struct manager;
 struct network_grants;
 struct sandbox_limits;
@@ -39,6 +40,7 @@ struct workspace {
     bool solitary;
     bool removing; /* it takes no new instance, and is freed when the last holder lets go */
     uint64_t counters[METRICS_WORKSPACE_COUNTERS];
+    struct metrics_cpu cpu;
 
     /* Private to this module. */
     struct manager *manager;
@@ -66,12 +68,12 @@ struct workspace *workspace_next(struct manager *manager, const struct workspace
 
 /* Finds or creates a workspace, and holds it. Fails with -EINVAL for a bad id, -EBUSY while one of
  * that id is being removed, and -ENOSPC when no uid is left. */
-MUST_USE int workspace_acquire(struct manager *manager, const char *id, struct workspace **ret_workspace,
-                      struct error *err);
+MUST_USE int workspace_acquire(struct manager *manager, const char *id,
+                               struct workspace **ret_workspace, struct error *err);
 
 /* The same for an instance that came without a workspace: it gets a new, solitary one. */
 MUST_USE int workspace_acquire_solitary(struct manager *manager, struct workspace **ret_workspace,
-                               struct error *err);
+                                        struct error *err);
 
 /* An instance holds its workspace until its own files are gone. When loading one, use
  * workspace_hold(workspace_find(...)), which works for any kind. Both accept NULL. */
@@ -88,3 +90,13 @@ const char *workspace_egress(const struct workspace *workspace);
 /* Its totals and its network grants, as a sandbox takes them. The latter borrow from it. */
 void workspace_limits(const struct workspace *workspace, struct sandbox_limits *ret_limits);
 void workspace_network(const struct workspace *workspace, struct network_grants *ret_grants);
+
+/* workspace_find() and workspace_acquire() for a caller who must be allowed to see all of it.
+ * Where they return NULL, they have answered the request. */
+struct workspace *workspace_for_request(struct api_request *req, const char *id);
+struct workspace *workspace_acquire_for_request(struct api_request *req, const char *id);
+
+/* For listings that take ?workspace_id=. The first reads it, as "" if it is absent, or answers 400
+ * and returns false. The second says whether a workspace's entries belong in the listing. */
+MUST_USE bool workspace_filter_for_request(struct api_request *req, char out[WORKSPACE_ID_MAX + 1]);
+bool workspace_filter_admits(const struct api_request *req, const char *filter, const char *id);

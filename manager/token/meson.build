@@ -1,0 +1,1 @@
+manager_sources += files('routes.c', 'token.c')

@@ -1,0 +1,1 @@
+manager_sources += files('grants.c', 'removal.c', 'routes.c', 'workspace.c')
