@@ -1,0 +1,2 @@
+manager_sources += files('postgres.c')
+manager_deps += dependency('libpq')

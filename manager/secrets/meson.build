@@ -1,0 +1,1 @@
+manager_sources += files('fernet.c', 'keyring.c', 'resolve.c', 'routes.c', 'secrets.c')
