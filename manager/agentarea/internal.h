@@ -1,0 +1,45 @@
+/* What the files of this folder share. */
+#pragma once
+
+#include "manager/instance/order.h"
+
+struct agentarea {
+    struct intake *intake;         /* NULL without Redis */
+    struct reconciler *reconciler; /* NULL without Postgres, and under SKIP_INSTANCE_SYNC */
+};
+
+/* Submits an order for AgentArea, which is not waiting for the answer: a refusal is logged and
+ * published instead. `order` needs only its kind and what the event or the row says. */
+void agentarea_order(struct manager *manager, const struct order *order);
+
+MUST_USE int intake_start(struct manager *manager, struct error *err);
+void intake_stop(struct manager *manager);
+
+MUST_USE int reconcile_start(struct manager *manager, struct error *err);
+void reconcile_stop(struct manager *manager);
+
+/* The next three do nothing where there is no reconciler. This one asks for a round now, because
+ * events may have been missed. */
+void reconcile_soon(struct manager *manager);
+
+/* Keeps the id's row from bringing it back, until the row has gone or the id is created again. */
+void reconcile_dismiss(struct manager *manager, const char *id);
+
+/* Takes that back, for an instance that went only because it was refused. */
+void reconcile_readmit(struct manager *manager, const char *id);
+
+MUST_USE int health_add_routes(struct manager *manager, struct error *err);
+MUST_USE int containers_add_routes(struct manager *manager, struct error *err);
+MUST_USE int traefik_add_routes(struct manager *manager, struct error *err);
+
+/* Finds an instance by its id, name or service name, or answers 404 container_not_found. */
+struct instance *container_for_request(struct api_request *req, const char *service);
+
+/* AgentArea's Container object, or NULL for want of memory. */
+cJSON *container_to_json(const struct instance *instance);
+
+/* Iterates over the instances that the caller may see: pass NULL for the first. */
+struct instance *visible_next(const struct api_request *req, const struct instance *previous);
+
+/* An array of them all, or NULL for want of memory. */
+cJSON *visible_to_json(const struct api_request *req, cJSON *(*to_json)(const struct instance *));

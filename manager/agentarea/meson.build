@@ -1,0 +1,1 @@
+manager_sources += files('agentarea.c', 'containers.c', 'health.c', 'intake.c', 'reconcile.c', 'traefik.c')

@@ -1,0 +1,2 @@
+manager_sources += files('envelope.c', 'events.c', 'outbox.c', 'redis.c', 'redis_url.c')
+manager_deps += [dependency('hiredis'), dependency('libevent_openssl'), dependency('libssl')]
