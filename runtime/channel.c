@@ -5,9 +5,13 @@
 
 #include <event2/event.h>
 #include <poll.h>
+#include <sys/socket.h>
 
 /* One peer may not keep the loop to itself, nor keep a drain from ending. */
-enum { MESSAGES_PER_TURN = 16, MESSAGES_PER_DRAIN = 4096 };
+enum {
+    MESSAGES_PER_TURN = 16,
+    MESSAGES_PER_DRAIN = 4096
+};
 
 struct channel {
     int fd;

@@ -14,7 +14,8 @@ struct child {
 #define CHILD_NONE ((struct child){ .pidfd = -1 })
 
 /* As fork, into new `namespaces` (CLONE_NEW*) and into a cgroup unless that is -1. The child is
- * killed when its parent dies, until it changes its ids. Returns 0 in the child, 1 in the parent. */
+ * killed when its parent dies, until it changes its ids. Returns 0 in the child, 1 in the parent.
+ */
 MUST_USE int child_fork(uint64_t namespaces, int cgroup_fd, struct child *ret_child,
                         struct error *err);
 
@@ -23,12 +24,16 @@ void child_signal(const struct child *child, int signal_number);
 int child_wait(struct child *child);
 
 /* "exited with status 1", "was killed by SIGKILL". Returns `out`. */
-enum { CHILD_STATUS_SIZE = 48 };
+enum {
+    CHILD_STATUS_SIZE = 48
+};
 const char *child_describe_status(int wait_status, char out[CHILD_STATUS_SIZE]);
 
 /* In the child: fds[i] becomes fd i, and every other fd is closed. The first `inherited` of them
  * survive an exec. */
-enum { CHILD_FDS_MAX = 16 };
+enum {
+    CHILD_FDS_MAX = 16
+};
 MUST_USE int child_keep_fds(const int *fds, size_t count, size_t inherited, struct error *err);
 
 /* In the child: executes a program with no signal blocked or ignored. Returns only on failure. */

@@ -13,7 +13,10 @@
 #endif
 
 /* The file is a row of strings, each with one of these before it and a NUL after. */
-enum { TAG_ARGUMENT = 'a', TAG_VARIABLE = 'e' };
+enum {
+    TAG_ARGUMENT = 'a',
+    TAG_VARIABLE = 'e'
+};
 
 int memfd_open(const char *name, bool executable, struct error *err)
 {
@@ -22,8 +25,9 @@ int memfd_open(const char *name, bool executable, struct error *err)
     if (fd < 0 && errno == EINVAL) /* before Linux 6.3 all are executable */
         fd = memfd_create(name, flags);
     if (fd < 0 && errno == EACCES)
-        return error_say(err, EACCES, "this host forbids executable memory files, from which "
-                                      "sandboxes start; set vm.memfd_noexec to 1");
+        return error_say(err, EACCES,
+                         "this host forbids executable memory files, from which "
+                         "sandboxes start; set vm.memfd_noexec to 1");
     return fd < 0 ? error_set(err, errno, "create a memory file") : fd;
 }
 

@@ -31,6 +31,6 @@ MUST_USE int confine_open_proc(struct error *err);
 /* Writes to a file of the real procfs, and refuses anything mounted in its place. */
 MUST_USE int confine_write_proc(int proc_fd, const char *path, const char *text, struct error *err);
 
-#define CONFINE_UNCOVER_PROC                                                                   \
+#define CONFINE_UNCOVER_PROC                                                                    \
     "run Bulkhead where all of /proc is visible: under systemd without ProtectKernelTunables, " \
     "ProtectKernelLogs, ProtectHostname and ProcSubset, and in a container without masked paths"

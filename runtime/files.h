@@ -16,7 +16,9 @@
 #define FILES_TRASH_DIR "trash"
 #define FILES_VOLUMES_DIR "volumes"
 
-enum { FILES_PATH_SIZE = 192 };
+enum {
+    FILES_PATH_SIZE = 192
+};
 
 static inline const char *files_path(const char *dir, uint32_t slot, const char *name,
                                      char out[FILES_PATH_SIZE])

@@ -6,7 +6,9 @@
 #include <event2/event.h>
 #include <signal.h>
 
-enum { JOB_FD_SOCKET = 3 };
+enum {
+    JOB_FD_SOCKET = 3
+};
 
 struct job {
     LIST_ENTRY(job) link;

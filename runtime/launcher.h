@@ -21,10 +21,10 @@ struct launcher_config {
     /* Listening sockets for the manager; either may be -1. */
     int tcp_listener_fd, unix_listener_fd;
 
-    bool single_user;        /* map the caller alone: every workspace runs as that account */
-    unsigned required_limits; /* CGROUP_* controllers without which it refuses to start */
+    bool single_user;          /* map the caller alone: every workspace runs as that account */
+    unsigned required_limits;  /* CGROUP_* controllers without which it refuses to start */
     uint64_t disk_floor_bytes; /* see struct disk_config */
-    unsigned pool_size;      /* blank sandboxes kept ready */
+    unsigned pool_size;        /* blank sandboxes kept ready */
     unsigned shutdown_timeout_ms;
 };
 

@@ -1,6 +1,7 @@
 #include "runtime/protocol.h"
 
 #include "base/fd.h"
+#include "base/str.h"
 
 static void put_optional(struct msg *m, const char *text)
 {
@@ -184,9 +185,21 @@ int protocol_get_order(struct msg *m, struct sandbox_order **ret_order, struct e
 
 void sandbox_order_free(struct sandbox_order *order)
 {
-    if (order)
-        buf_done(&order->text);
+    if (!order)
+        return;
+    buf_done(&order->text);
+    free(order->later_egress);
     free(order);
+}
+
+int sandbox_order_set_grants(struct sandbox_order *order, const struct network_grants *grants)
+{
+    if (str_set(&order->later_egress, grants->egress) < 0)
+        return -ENOMEM;
+    memcpy(order->host_ports, grants->host_ports, grants->host_port_count * sizeof(uint16_t));
+    order->config.grants.egress = order->later_egress;
+    order->config.grants.host_port_count = grants->host_port_count;
+    return 0;
 }
 
 void protocol_lend_fd(struct msg *m, int fd)

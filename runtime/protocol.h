@@ -33,7 +33,7 @@ enum delete_kind {
 
 /* From the launcher. A new manager first gets NOTICE_HOST, then what runs, then NOTICE_LISTED. */
 enum notice_type {
-    NOTICE_HOST = 1, /* single_user, controllers, slots, first uid, state directory, environment */
+    NOTICE_HOST = 1, /* single_user, controllers, slots, first uid, environment */
     NOTICE_SANDBOX,  /* sandbox, key, note, status; fd: log, then the status's */
     NOTICE_PROCESS,  /* sandbox, process, has_stdin, has_stdout; those fds */
     NOTICE_LISTED,
@@ -59,6 +59,7 @@ static inline unsigned stdio_pipe_count(enum sandbox_stdio stdio)
 struct sandbox_order {
     struct sandbox_config config;
     struct buf text;
+    char *later_egress;
     const char *names[SANDBOX_NAMES_MAX + 1];
     const char *layers[SANDBOX_LAYERS_MAX + 1];
     struct sandbox_mount mounts[SANDBOX_MOUNTS_MAX];
@@ -72,6 +73,8 @@ void protocol_put_config(struct msg *m, const struct sandbox_config *config);
  * The configuration has passed sandbox_config_check(). */
 MUST_USE int protocol_get_order(struct msg *m, struct sandbox_order **ret_order, struct error *err);
 void sandbox_order_free(struct sandbox_order *order);
+MUST_USE int sandbox_order_set_grants(struct sandbox_order *order,
+                                      const struct network_grants *grants);
 
 void protocol_put_limits(struct msg *m, const struct sandbox_limits *limits);
 struct sandbox_limits protocol_get_limits(struct msg *m);

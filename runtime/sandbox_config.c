@@ -7,7 +7,11 @@
 
 #define ALPHANUMERIC "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789"
 
-enum { VOLUME_NAME_MAX = 128, USER_NAME_MAX = 64, SHORT_KEY_LENGTH = 12 };
+enum {
+    VOLUME_NAME_MAX = 128,
+    USER_NAME_MAX = 64,
+    SHORT_KEY_LENGTH = 12
+};
 
 static bool is_made_of(const char *text, const char *characters, size_t max_length)
 {
@@ -129,7 +133,8 @@ static int check_user(const struct sandbox_config *config, struct error *err)
         return error_say(err, EINVAL, "user and group ids go up to %d", INT32_MAX);
     if (check_absolute("HOME", sandbox_home(config), err) < 0)
         return error_code(err);
-    if (config->working_dir && check_absolute("the working directory", config->working_dir, err) < 0)
+    if (config->working_dir &&
+        check_absolute("the working directory", config->working_dir, err) < 0)
         return error_code(err);
     if (config->stop_signal < 0 || config->stop_signal >= NSIG)
         return error_say(err, EINVAL, "there is no signal %d", config->stop_signal);
@@ -154,7 +159,8 @@ int sandbox_config_check(const struct sandbox_config *config, struct error *err)
 
 const char *sandbox_home(const struct sandbox_config *config)
 {
-    return str_empty(config->home) || streq(config->home, "/") ? SANDBOX_DEFAULT_HOME : config->home;
+    return str_empty(config->home) || streq(config->home, "/") ? SANDBOX_DEFAULT_HOME
+                                                               : config->home;
 }
 
 const char *sandbox_user_name(const struct sandbox_config *config)

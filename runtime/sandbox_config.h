@@ -25,7 +25,9 @@ enum {
 #define SANDBOX_DEFAULT_USER "sandbox"
 #define SANDBOX_DEFAULT_HOME "/home/sandbox"
 #define SANDBOX_DEFAULT_PATH "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-enum { SANDBOX_DEFAULT_ID = 1000 };
+enum {
+    SANDBOX_DEFAULT_ID = 1000
+};
 
 /* Zero means no limit. */
 struct sandbox_limits {
@@ -60,13 +62,15 @@ struct sandbox_config {
     bool host_base;
     const char *const *layers;
     const char *layer_volume; /* a volume whose files lie above those layers; may be NULL */
+    const char
+        *toolchain; /* on the host base: the program whose toolchain is added; NULL for argv[0] */
     bool read_only;
 
     /* The user as the server sees it. Ignored on the host base if uid is 0 and user_name NULL. */
     uid_t uid;
     gid_t gid;
-    const char *user_name; /* for the entry added to an /etc/passwd that lacks uid; may be NULL */
-    const char *home;      /* made if missing; NULL or "/" means SANDBOX_DEFAULT_HOME */
+    const char *user_name;   /* for the entry added to an /etc/passwd that lacks uid; may be NULL */
+    const char *home;        /* made if missing; NULL or "/" means SANDBOX_DEFAULT_HOME */
     const char *working_dir; /* made if missing; NULL means home */
     int stop_signal;         /* 0 means SIGTERM */
 
@@ -127,7 +131,9 @@ const char *sandbox_home(const struct sandbox_config *config);
 const char *sandbox_user_name(const struct sandbox_config *config);
 
 /* The first name if it is fit for a host name, or else the start of the key. Returns `out`. */
-enum { SANDBOX_HOSTNAME_SIZE = 64 };
+enum {
+    SANDBOX_HOSTNAME_SIZE = 64
+};
 const char *sandbox_hostname(const struct sandbox_config *config, char out[SANDBOX_HOSTNAME_SIZE]);
 
 /* Whether a volume may have this name, which may be one of our own. */

@@ -8,7 +8,11 @@
 #include <limits.h>
 #include <sys/stat.h>
 
-enum { LINKS_MAX = 16, INTERPRETERS_MAX = 4, SHEBANG_MAX = 256 };
+enum {
+    LINKS_MAX = 16,
+    INTERPRETERS_MAX = 4,
+    SHEBANG_MAX = 256
+};
 
 /* What a sandbox on the host base has already. */
 static const char *const base_dirs[] = { "/usr", "/bin", "/sbin", "/lib", "/lib64", "/etc" };
@@ -16,22 +20,35 @@ static const char *const base_dirs[] = { "/usr", "/bin", "/sbin", "/lib", "/lib6
 /* What programs need of an installation. The rest of its directory may be anything: a project's
  * .env, or a package manager's credentials. */
 static const char *const installation_parts[] = {
-    "bin", "conf", "include", "lib", "lib64", "libexec", "pyvenv.cfg", "release", "share", "ssl",
+    "bin",
+    "include",
+    "lib",
+    "lib64",
+    "libexec",
+    "pyvenv.cfg",
+    "release",
+    "share",
+    "conf/logging.properties",
+    "conf/net.properties",
+    "conf/security",
+    "ssl/cert.pem",
 };
 
 struct search {
-    struct strv path;  /* our own, without relative entries */
-    struct strv dirs;  /* to go before the sandbox's usual PATH */
+    struct strv path; /* our own, without relative entries */
+    struct strv dirs; /* to go before the sandbox's usual PATH */
     struct toolchain *toolchain;
 };
 
-/* Resolves "." and ".." by name, as they will resolve among the mounts. `out` has PATH_MAX bytes. */
+/* Resolves "." and ".." by name, as they will resolve among the mounts. `out` has PATH_MAX bytes.
+ */
 static bool join(const char *dir, const char *name, char *out)
 {
     char text[PATH_MAX];
     size_t length = 0;
 
-    if (snprintf(text, sizeof text, "%s/%s", name[0] == '/' ? "" : dir, name) >= (int)sizeof text - 1)
+    if (snprintf(text, sizeof text, "%s/%s", name[0] == '/' ? "" : dir, name) >=
+        (int)sizeof text - 1)
         return false;
     out[0] = '\0';
     for (char *rest = text, *part; (part = strsep(&rest, "/"));) {

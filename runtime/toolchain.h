@@ -11,7 +11,9 @@
 
 #include "base/error.h"
 
-enum { TOOLCHAIN_PATHS_MAX = 32 };
+enum {
+    TOOLCHAIN_PATHS_MAX = 32
+};
 
 struct toolchain {
     char *paths[TOOLCHAIN_PATHS_MAX]; /* host files and directories, each mounted where it is */

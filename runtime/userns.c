@@ -16,7 +16,10 @@
 
 #define SUBORDINATE_FILE_MAX_BYTES (16 * MIB)
 
-enum { SUGGESTED_COUNT = 65536, SUGGESTED_START = 100000 };
+enum {
+    SUGGESTED_COUNT = 65536,
+    SUGGESTED_START = 100000
+};
 
 struct range {
     uint64_t first, count;
@@ -30,7 +33,8 @@ static bool parse_range(char *line, struct range *ret_range)
 
     strsep(&rest, ":");
     const char *first = strsep(&rest, ":");
-    return first && rest && parse_uint(first, 1, UINT32_MAX - 1, &ret_range->first, &ignored) >= 0 &&
+    return first && rest &&
+           parse_uint(first, 1, UINT32_MAX - 1, &ret_range->first, &ignored) >= 0 &&
            parse_uint(str_trim(rest), 1, UINT32_MAX - ret_range->first, &ret_range->count,
                       &ignored) >= 0;
 }
@@ -71,8 +75,9 @@ int userns_plan(bool single_user, struct userns *ret_userns, struct error *err)
         .host_gid = getegid(),
     };
     if (userns.host_uid == 0 || userns.host_gid == 0)
-        return error_say(err, EPERM, "root is never mapped into a sandbox, and neither is its "
-                                     "group; use an ordinary account, or name one with --user");
+        return error_say(err, EPERM,
+                         "root is never mapped into a sandbox, and neither is its "
+                         "group; use an ordinary account, or name one with --user");
     if (!single_user) {
         const struct passwd *account = getpwuid(userns.host_uid);
         if (!account)
@@ -143,8 +148,8 @@ static int mapper_start(struct mapper *mapper, pid_t target, unsigned own, unsig
     posix_spawn_file_actions_init(&actions);
     int code = posix_spawn_file_actions_adddup2(&actions, write_end, STDERR_FILENO);
     if (code == 0)
-        code = posix_spawnp(&mapper->pid, mapper->program, &actions, NULL, argv.items,
-                            no_environment);
+        code =
+            posix_spawnp(&mapper->pid, mapper->program, &actions, NULL, argv.items, no_environment);
     posix_spawn_file_actions_destroy(&actions);
     if (code == ENOENT)
         return error_say(err, code, "%s is missing; install the uidmap package", mapper->program);

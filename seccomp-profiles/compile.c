@@ -18,9 +18,18 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum stage { CONDITIONAL_REFUSALS, ALLOWANCES, REFUSALS, STAGE_COUNT };
+enum stage {
+    CONDITIONAL_REFUSALS,
+    ALLOWANCES,
+    REFUSALS,
+    STAGE_COUNT
+};
 
-enum { PROFILE_MAX_BYTES = 1 << 18, ARGUMENTS_MAX = 6, OPTIMIZE_BINARY_TREE = 2 };
+enum {
+    PROFILE_MAX_BYTES = 1 << 18,
+    ARGUMENTS_MAX = 6,
+    OPTIMIZE_BINARY_TREE = 2
+};
 
 /* Stands for "go on to the next stage" until the stages are joined. No profile can ask for it. */
 #define NO_VERDICT SCMP_ACT_TRACE(0xffff)
@@ -126,7 +135,8 @@ static unsigned add_rule(const struct compiler *compiler, scmp_filter_ctx filter
         int number = seccomp_syscall_resolve_name(name);
         if (number == __NR_SCMP_ERROR && stage != ALLOWANCES)
             fail("libseccomp does not know %s", name);
-        if (number == __NR_SCMP_ERROR || seccomp_syscall_resolve_name_arch(compiler->arch, name) < 0)
+        if (number == __NR_SCMP_ERROR ||
+            seccomp_syscall_resolve_name_arch(compiler->arch, name) < 0)
             continue;
         int result = seccomp_rule_add_array(filter, action, number, condition_count, conditions);
         if (result < 0)

@@ -110,7 +110,8 @@ MUST_USE int sandbox_spawn(struct sandbox *sandbox, const struct sandbox_command
 
 /* Lists the servers, oldest first: pass NULL for the first. Skips SANDBOX_STDIO_EXEC processes and
  * those that were told to stop. */
-struct sandbox_process *sandbox_next_process(struct sandbox *sandbox, struct sandbox_process *after);
+struct sandbox_process *sandbox_next_process(struct sandbox *sandbox,
+                                             struct sandbox_process *after);
 
 /* Called once the process and all its descendants are gone (the rest are killed when it exits).
  * Its last output can still be read here; on return the process is freed and its fds are closed. */
@@ -152,7 +153,8 @@ void sandbox_request_cancel(struct sandbox_request *request);
 /* Makes a non-blocking TCP socket, AF_INET or AF_INET6, in the sandbox's network namespace.
  * `result` is its fd, which the callee owns. The request may outlive the sandbox. */
 MUST_USE int sandbox_socket(struct sandbox *sandbox, int family, sandbox_done_fn *done,
-                            void *userdata, struct sandbox_request **ret_request, struct error *err);
+                            void *userdata, struct sandbox_request **ret_request,
+                            struct error *err);
 
 /* Deletes an instance's files, but not its volumes, killing its sandbox if there is one. Done once
  * the key can be used afresh; the space comes back in the background. */
@@ -176,7 +178,8 @@ MUST_USE int sandbox_limit_workspace(struct manager *manager, uint32_t slot,
                                      void *userdata, struct sandbox_request **ret_request,
                                      struct error *err);
 
-/* Changes what a workspace's running sandboxes may reach, but for those with grants of their own. */
+/* Changes what a workspace's running sandboxes may reach, but for those with grants of their own.
+ */
 MUST_USE int sandbox_grant_workspace(struct manager *manager, uint32_t slot,
                                      const struct network_grants *grants, sandbox_done_fn *done,
                                      void *userdata, struct sandbox_request **ret_request,

@@ -11,9 +11,14 @@
 #include <sys/wait.h>
 
 /* As a shell reports them. */
-enum { EXIT_CANNOT_EXECUTE = 126, EXIT_NOT_FOUND = 127 };
+enum {
+    EXIT_CANNOT_EXECUTE = 126,
+    EXIT_NOT_FOUND = 127
+};
 
-enum { RESCAN_NS = 20 * 1000 * 1000 };
+enum {
+    RESCAN_NS = 20 * 1000 * 1000
+};
 
 /* If this fails the launcher has gone, and the sandbox is about to. */
 static void report(struct msg *m)
@@ -42,7 +47,8 @@ void keeper_report_failure(uint64_t id, int stderr_fd, const struct error *err)
 {
     dprintf(stderr_fd, "%s\n", err->text);
     report_start(id, err);
-    keeper_report_exit(id, W_EXITCODE(err->code == ENOENT ? EXIT_NOT_FOUND : EXIT_CANNOT_EXECUTE, 0));
+    keeper_report_exit(id,
+                       W_EXITCODE(err->code == ENOENT ? EXIT_NOT_FOUND : EXIT_CANNOT_EXECUTE, 0));
 }
 
 static pid_t parent_of(int proc_fd, pid_t pid)
@@ -108,7 +114,8 @@ static int explain_failure(int code, const char *program, struct error *err)
                          program);
     (void)error_set(err, code, "cannot run %s", program);
     if (code == ENOENT)
-        return error_hint(err, "the sandbox sees only its image or the host's /usr, and its mounts");
+        return error_hint(err,
+                          "the sandbox sees only its image or the host's /usr, and its mounts");
     if (code == EACCES)
         return error_hint(err, "it must be a file that everyone may read and execute");
     if (code == ENOEXEC)

@@ -38,8 +38,9 @@ static int start_keeper(const struct keeper_task *task, struct error *err)
 {
     pid_t pid = keeper_count < ARRAY_LEN(keepers) ? fork() : -1;
     if (pid < 0)
-        return error_say(err, EAGAIN, "cannot start a process: the sandbox has reached "
-                                      "resources.pids_limit or its memory limit");
+        return error_say(err, EAGAIN,
+                         "cannot start a process: the sandbox has reached "
+                         "resources.pids_limit or its memory limit");
     if (pid == 0)
         keeper_run(task);
     keepers[keeper_count++] = (struct keeper){ .id = task->id, .pid = pid };

@@ -12,8 +12,9 @@ enum {
 
 enum init_message {
     /* To init. */
-    INIT_SPAWN = 1, /* process, pipe count, has_command; fds: the pipes from stdin on, the command */
-    INIT_SIGNAL,    /* process, signal */
+    INIT_SPAWN =
+        1,       /* process, pipe count, has_command; fds: the pipes from stdin on, the command */
+    INIT_SIGNAL, /* process, signal */
 
     /* To the launcher. */
     INIT_FAILED,  /* error: the sandbox could not be set up */

@@ -4,7 +4,13 @@
 
 #include "base/error.h"
 
-enum blank_namespace { BLANK_MOUNT, BLANK_NET, BLANK_IPC, BLANK_UTS, BLANK_NAMESPACES };
+enum blank_namespace {
+    BLANK_MOUNT,
+    BLANK_NET,
+    BLANK_IPC,
+    BLANK_UTS,
+    BLANK_NAMESPACES
+};
 
 struct blank {
     int fds[BLANK_NAMESPACES];

@@ -10,7 +10,9 @@
 #define ACCOUNTS_MAX_BYTES (4 * MIB)
 
 /* The id under which the sandbox sees every file that is not its own. */
-enum { OVERFLOW_ID = 65534 };
+enum {
+    OVERFLOW_ID = 65534
+};
 
 /* One of the two files that name ids. */
 struct accounts {
@@ -87,7 +89,8 @@ static int extend_accounts(const struct root *root, const struct accounts *accou
     if (lists_id(text, accounts->id))
         return 0;
 
-    AUTO_CLOSE int fd = root_open(root->fd, accounts->path, O_WRONLY | O_APPEND | O_CREAT | flags, 0644);
+    AUTO_CLOSE int fd =
+        root_open(root->fd, accounts->path, O_WRONLY | O_APPEND | O_CREAT | flags, 0644);
     if (fd >= 0 && dprintf(fd, "%s%s", unfinished ? "\n" : "", accounts->entry.data) < 0)
         return error_set(err, errno, "add the user to %s", accounts->path);
     return 0;
@@ -139,7 +142,8 @@ static int write_defaults(const struct root *root, struct error *err)
     if (fd < 0)
         return error_set(err, errno, "open the layer of defaults");
 
-    /* A mounted repository belongs to a user that the sandbox cannot see, so git would refuse it. */
+    /* A mounted repository belongs to a user that the sandbox cannot see, so git would refuse it.
+     */
     if (root_write(fd, "/etc/gitconfig", "[safe]\n\tdirectory = *\n", err) < 0)
         return error_code(err);
     return root_write(fd, "/etc/nsswitch.conf", "passwd: files\ngroup: files\nhosts: files dns\n",

@@ -45,7 +45,8 @@ static bool leads_into_usr(const char *link)
     return str_after(link, "/usr/") || str_after(link, "usr/") || str_after(link, "../usr/");
 }
 
-/* A link into /usr is copied, which is cheaper and keeps the time zone's name. The rest is mounted. */
+/* A link into /usr is copied, which is cheaper and keeps the time zone's name. The rest is mounted.
+ */
 static int add_base_path(struct root *root, const char *path, struct error *err)
 {
     char link[PATH_MAX] = "";
@@ -123,8 +124,9 @@ static int open_source(const struct sandbox_mount *mount, struct error *err)
     if (fd == -ENOENT)
         return error_say(err, fd, "it does not exist on the host; create it, or correct the path");
     if (fd == -EACCES)
-        return error_say(err, fd, "the account that runs Bulkhead cannot reach it; give that "
-                                  "account search permission on the directories above");
+        return error_say(err, fd,
+                         "the account that runs Bulkhead cannot reach it; give that "
+                         "account search permission on the directories above");
     return fd < 0 ? error_set(err, fd, "open it") : fd;
 }
 
@@ -146,8 +148,9 @@ static int check_kind(int fd, const struct stat *st, struct error *err)
     if (fs.f_type == PROC_SUPER_MAGIC || fs.f_type == SYSFS_MAGIC ||
         fs.f_type == CGROUP2_SUPER_MAGIC || is_same_file(st, AT_FDCWD, "/") ||
         is_same_file(st, AT_FDCWD, BLANK_STAGE))
-        return error_say(err, EPERM, "the host's /, /proc and /sys are never shown to a sandbox; "
-                                     "mount the directories that the server needs");
+        return error_say(err, EPERM,
+                         "the host's /, /proc and /sys are never shown to a sandbox; "
+                         "mount the directories that the server needs");
     return 0;
 }
 
@@ -163,16 +166,17 @@ static int check_access(const struct root *root, const struct sandbox_mount *mou
         return error_code(err);
 
     if (code == EROFS)
-        return error_say(err, code, "it is read-only on the host, or to Bulkhead's service; mount it "
-                                    "read-only, or add it to the unit's ReadWritePaths");
+        return error_say(err, code,
+                         "it is read-only on the host, or to Bulkhead's service; mount it "
+                         "read-only, or add it to the unit's ReadWritePaths");
     if (code == 0)
         return 0;
     uid_t uid = userns_host_uid(root->setup->userns, root->setup->id);
     return error_say(err, code,
                      "the sandbox runs as host uid %u, which cannot %s it; allow that with: "
                      "setfacl -R -m u:%u:%s %s",
-                     uid, mount->writable ? "write to" : "read", uid, mount->writable ? "rwX" : "rX",
-                     mount->source);
+                     uid, mount->writable ? "write to" : "read", uid,
+                     mount->writable ? "rwX" : "rX", mount->source);
 }
 
 static int add_mount(struct root *root, const struct sandbox_mount *mount, struct error *err)

@@ -6,7 +6,9 @@
 #include <limits.h>
 #include <sys/stat.h>
 
-enum { OPTIONS_MAX = 128 };
+enum {
+    OPTIONS_MAX = 128
+};
 
 int mount_new(const char *type, const char *options, unsigned attributes, struct error *err)
 {
@@ -83,7 +85,8 @@ static int make_entry(int root_fd, int parent_fd, const char *path, const char *
     if (fd != -ENOENT)
         return fd;
 
-    int r = directory ? mkdirat(parent_fd, name, 0755) : mknodat(parent_fd, name, S_IFREG | 0644, 0);
+    int r =
+        directory ? mkdirat(parent_fd, name, 0755) : mknodat(parent_fd, name, S_IFREG | 0644, 0);
     return r < 0 && errno != EEXIST ? -errno : root_open(root_fd, path, flags, 0);
 }
 

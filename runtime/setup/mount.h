@@ -23,7 +23,8 @@ MUST_USE int mount_make_read_only(int mount_fd, struct error *err);
 
 MUST_USE int mount_attach(int mount_fd, int target_fd, struct error *err);
 
-/* Attaches on the entry `name` of a directory. It must be no link, and have nothing mounted on it. */
+/* Attaches on the entry `name` of a directory. It must be no link, and have nothing mounted on it.
+ */
 MUST_USE int mount_attach_entry(int mount_fd, int dir_fd, const char *name, struct error *err);
 
 /* openat2 within the root. Returns the fd or a negative errno. */

@@ -6,7 +6,9 @@
 #include "runtime/setup/mount.h"
 
 /* An image's layers, a package, two generated layers, and the upper and work directories. */
-enum { DIRECTORIES_MAX = SANDBOX_LAYERS_MAX + 5 };
+enum {
+    DIRECTORIES_MAX = SANDBOX_LAYERS_MAX + 5
+};
 
 /* The options must fit a page, and a path could hold ':' or ','. So each directory is opened and
  * named by its fd's number, relative to /proc/self/fd. */

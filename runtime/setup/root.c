@@ -75,7 +75,8 @@ static int attach(const struct root *root, const struct attachment *attachment, 
     if (fstat(attachment->mount_fd, &source) < 0 || fstat(root->fd, &top) < 0)
         return error_set(err, errno, "stat");
 
-    AUTO_CLOSE int target_fd = root_make(root->fd, attachment->target, S_ISDIR(source.st_mode), err);
+    AUTO_CLOSE int target_fd =
+        root_make(root->fd, attachment->target, S_ISDIR(source.st_mode), err);
     if (target_fd == -ENOTDIR)
         return error_hint(err, "a directory can be mounted only on a directory");
     if (target_fd < 0)
@@ -83,8 +84,9 @@ static int attach(const struct root *root, const struct attachment *attachment, 
     if (fstat(target_fd, &target) < 0)
         return error_set(err, errno, "stat");
     if (S_ISDIR(target.st_mode) && !S_ISDIR(source.st_mode))
-        return error_say(err, EISDIR, "the source is a file and the target a directory; add the "
-                                      "file's name to the target");
+        return error_say(err, EISDIR,
+                         "the source is a file and the target a directory; add the "
+                         "file's name to the target");
     if (target.st_dev == top.st_dev && target.st_ino == top.st_ino)
         return error_say(err, EINVAL, "the target is a link to /");
     return mount_attach(attachment->mount_fd, target_fd, err);
@@ -92,7 +94,8 @@ static int attach(const struct root *root, const struct attachment *attachment, 
 
 static int attach_all(struct root *root, struct error *err)
 {
-    qsort(root->attachments, root->attachment_count, sizeof *root->attachments, compare_attachments);
+    qsort(root->attachments, root->attachment_count, sizeof *root->attachments,
+          compare_attachments);
     for (size_t i = 0; i < root->attachment_count; i++)
         if (attach(root, &root->attachments[i], err) < 0)
             return error_wrap(err, "mount on %s", root->attachments[i].target);

@@ -56,7 +56,8 @@ static int enter_root(const struct setup *setup, struct error *err)
         return root_fd;
 
     /* This puts the old root on top of the new, from where it is taken off with all its mounts. */
-    if (fchdir(root_fd) < 0 || syscall(SYS_pivot_root, ".", ".") < 0 || umount2(".", MNT_DETACH) < 0)
+    if (fchdir(root_fd) < 0 || syscall(SYS_pivot_root, ".", ".") < 0 ||
+        umount2(".", MNT_DETACH) < 0)
         return error_set(err, errno, "change the root");
     if (fchdir(working_dir_fd) < 0)
         return error_set(err, errno, "enter the working directory");
@@ -95,7 +96,8 @@ static int set_limits(const struct setup *setup, int proc_fd, struct error *err)
     const struct sandbox_limits *limits = &setup->config->limits;
     bool count_processes = limits->pids > 0 && !(setup->controllers & CGROUP_PIDS);
 
-    if (lower_limit(RLIMIT_CORE, 0, err) < 0 || lower_limit(RLIMIT_NOFILE, OPEN_FILES_MAX, err) < 0 ||
+    if (lower_limit(RLIMIT_CORE, 0, err) < 0 ||
+        lower_limit(RLIMIT_NOFILE, OPEN_FILES_MAX, err) < 0 ||
         lower_limit(RLIMIT_RTPRIO, 0, err) < 0 || lower_limit(RLIMIT_NICE, 0, err) < 0 ||
         (limits->disk_bytes > 0 && lower_limit(RLIMIT_FSIZE, limits->disk_bytes, err) < 0) ||
         (count_processes && lower_limit(RLIMIT_NPROC, limits->pids, err) < 0))

@@ -8,7 +8,10 @@
 #include <limits.h>
 #include <sys/sendfile.h>
 
-enum { COPY_DEPTH_MAX = 128, ENTRY_COST_BYTES = 4096 };
+enum {
+    COPY_DEPTH_MAX = 128,
+    ENTRY_COST_BYTES = 4096
+};
 
 /* A copy of an image's directory, which is hostile, into one that only we can reach. */
 struct copy {
@@ -145,7 +148,8 @@ static int add_volume(struct root *root, int volumes_fd, const struct sandbox_vo
         create(root, volumes_fd, volume, err) < 0)
         return error_code(err);
 
-    AUTO_CLOSE int fd = fd_open(volumes_fd, volume->name, O_PATH | O_DIRECTORY, 0, RESOLVE_NO_SYMLINKS);
+    AUTO_CLOSE int fd =
+        fd_open(volumes_fd, volume->name, O_PATH | O_DIRECTORY, 0, RESOLVE_NO_SYMLINKS);
     if (fd < 0)
         return error_set(err, fd, "open it");
     return root_add(root, mount_clone(fd, MOUNT_HARMLESS, err), volume->target, err);

@@ -1,0 +1,375 @@
+#include "runtime/launcher/state.h"
+
+#include "base/clock.h"
+#include "base/fd.h"
+#include "base/str.h"
+#include "runtime/channel.h"
+#include "runtime/disk.h"
+#include "runtime/files.h"
+#include "runtime/setup/setup.h"
+
+#include <sched.h>
+#include <signal.h>
+
+enum {
+    GROUP_NAME_SIZE = 16
+};
+
+static const char *group_name(uint32_t slot, char out[GROUP_NAME_SIZE])
+{
+    snprintf(out, GROUP_NAME_SIZE, "w%u", slot);
+    return out;
+}
+
+static struct cgroup_limits to_cgroup(const struct sandbox_limits *limits)
+{
+    return (struct cgroup_limits){
+        .memory_bytes = limits->memory_bytes,
+        .cpu_millis = limits->cpu_millis,
+        .pids = limits->pids,
+    };
+}
+
+int box_limit_workspace(struct launcher *launcher, uint32_t slot,
+                        const struct sandbox_limits *limits, struct error *err)
+{
+    const struct cgroup_limits total = to_cgroup(limits);
+    char name[GROUP_NAME_SIZE];
+    struct box *box;
+
+    TAILQ_FOREACH(box, &launcher->boxes, link)
+        if (box->slot == slot)
+            box->workspace_limits = *limits;
+    return cgroup_limit_workspace(&launcher->cgroups, group_name(slot, name), &total, err);
+}
+
+struct box *box_find(struct launcher *launcher, uint64_t id)
+{
+    struct box *box;
+
+    TAILQ_FOREACH(box, &launcher->boxes, link)
+        if (box->id == id && box->state <= BOX_ALIVE)
+            return box;
+    return NULL;
+}
+
+static void drop_order(struct box *box)
+{
+    sandbox_order_free(take_ptr(box->order));
+    fd_close(&box->command_fd);
+    fd_close(&box->log_write_fd);
+}
+
+/* Leaves only the namespaces. Waits for init, which has exited unless the launcher is ending. */
+static int take_down(struct box *box)
+{
+    event_clear(&box->exited);
+    event_clear(&box->stop_timer);
+    channel_free(take_ptr(box->channel));
+    while (!TAILQ_EMPTY(&box->processes))
+        process_free(TAILQ_FIRST(&box->processes));
+    drop_order(box);
+    fd_close(&box->log_read_fd);
+
+    disk_watch_remove(box->launcher->disk, box->disk_ticket);
+    box->disk_ticket = -1;
+    child_signal(&box->init, SIGKILL);
+    int status = child_wait(&box->init);
+    cgroup_remove(&box->launcher->cgroups, &box->cgroup);
+    network_detach(box->network);
+    return status;
+}
+
+void box_free(struct box *box)
+{
+    take_down(box);
+    network_release(box->network);
+    blank_done(&box->namespaces);
+    TAILQ_REMOVE(&box->launcher->boxes, box, link);
+    free(box);
+}
+
+static struct box *find_by_key(struct launcher *launcher, const char *key)
+{
+    struct box *box;
+
+    TAILQ_FOREACH(box, &launcher->boxes, link)
+        if (streq(box->key, key))
+            return box;
+    return NULL;
+}
+
+void box_forget(struct box *box)
+{
+    struct launcher *launcher = box->launcher;
+    char key[sizeof box->key];
+
+    str_copy(key, sizeof key, box->key);
+    box_free(box);
+    struct box *next = find_by_key(launcher, key);
+    if (next && next->state == BOX_BLOCKED)
+        pool_claim(next);
+}
+
+bool box_hit_limit(struct box *box)
+{
+    struct launcher *launcher = box->launcher;
+    enum cgroup_oom oom = cgroup_oom_cause(&launcher->cgroups, &box->cgroup);
+    struct disk_report disk = { .verdict = DISK_OK };
+
+    if (box->disk_ticket >= 0)
+        disk = disk_watch_report(launcher->disk, box->disk_ticket);
+    if (disk.verdict != DISK_OK) {
+        box->end = SANDBOX_END_DISK;
+        box->why.code = EDQUOT;
+        disk_report_describe(&disk, box->why.text, sizeof box->why.text);
+    } else if (oom != CGROUP_OOM_NONE) {
+        box->end = SANDBOX_END_OOM;
+        box->why.code = ENOMEM;
+        cgroup_oom_describe(oom, box->limits.memory_bytes, box->workspace_limits.memory_bytes,
+                            box->why.text, sizeof box->why.text);
+    }
+    return disk.verdict != DISK_OK || oom != CGROUP_OOM_NONE;
+}
+
+/* Init exits only when the kernel has killed every other process of its namespace. */
+static void on_init_exited(UNUSED int fd, UNUSED short what, void *userdata)
+{
+    struct box *box = userdata;
+    struct launcher *launcher = box->launcher;
+    char how[CHILD_STATUS_SIZE];
+
+    if (box->channel)
+        channel_drain(box->channel);
+    box_hit_limit(box);
+    int status = take_down(box);
+    if (box->why.code == 0) {
+        box->end = SANDBOX_END_DIED;
+        (void)error_say(&box->why, ECHILD, "the sandbox's init %s",
+                        child_describe_status(status, how));
+    }
+    box->state = BOX_DEAD;
+    control_tell_ended(launcher, box->id, box->end, &box->why);
+    trash_advance(launcher);
+    release_schedule(box);
+    launcher_advance_stop(launcher);
+}
+
+void box_kill(struct box *box, enum sandbox_end end, const struct error *why)
+{
+    if (box->killed || box->state > BOX_ALIVE)
+        return;
+    box->killed = true;
+    if (box->why.code == 0 && (why || end == SANDBOX_END_STOPPED)) {
+        box->end = end;
+        box->why = why ? *why : (struct error){ ECANCELED, "it was stopped" };
+    }
+    if (box->state == BOX_ALIVE) {
+        cgroup_kill(&box->cgroup);
+        child_signal(&box->init, SIGKILL);
+        return;
+    }
+    control_tell_ended(box->launcher, box->id, box->end, &box->why);
+    box_free(box);
+}
+
+static void on_stop_timeout(UNUSED int fd, UNUSED short what, void *userdata)
+{
+    box_kill(userdata, SANDBOX_END_STOPPED, NULL);
+}
+
+void box_stop(struct box *box, unsigned timeout_ms)
+{
+    bool graceful = timeout_ms > 0 && box->started_ms > 0 && box->process_count > 0;
+    struct process *process;
+
+    if (graceful && !box->stop_timer)
+        box->stop_timer = evtimer_new(box->launcher->base, on_stop_timeout, box);
+    if (!graceful || !box->stop_timer || evtimer_add(box->stop_timer, TIMEVAL_MS(timeout_ms)) < 0) {
+        box_kill(box, SANDBOX_END_STOPPED, NULL);
+        return;
+    }
+    if (box->stopping)
+        return;
+    box->stopping = true;
+    TAILQ_FOREACH(process, &box->processes, link) {
+        fd_close(&process->stdin_fd);
+        process_signal(process, box->stop_signal);
+    }
+}
+
+static int start_init(struct box *box, struct error *err)
+{
+    struct launcher *launcher = box->launcher;
+    struct setup setup = {
+        .config = &box->order->config,
+        .userns = &launcher->userns,
+        .state_dir = launcher->config->state_dir,
+        .data_dir = launcher->config->data_dir,
+        .network_files = network_sandbox_files(launcher->network),
+        .controllers = launcher->cgroups.controllers,
+        .blank = box->namespaces,
+        .null_fd = launcher->null_fd,
+        .log_fd = box->log_write_fd,
+        .command_fd = box->command_fd,
+        .init_fd = launcher->init_fd,
+    };
+    int pair[2];
+
+    if (userns_workspace_id(&launcher->userns, box->slot, &setup.id, err) < 0 ||
+        msg_socketpair(pair, err) < 0)
+        return error_code(err);
+    AUTO_CLOSE int theirs = setup.launcher_fd = pair[1];
+    if (channel_new(launcher->base, pair[0], process_hear_init, box, &box->channel, err) < 0)
+        return error_code(err);
+
+    /* Born in its cgroup, so the limits hold from its first instruction. */
+    int r = child_fork(CLONE_NEWPID | CLONE_NEWCGROUP, box->cgroup.fd, &box->init, err);
+    if (r < 0)
+        return r;
+    if (r == 0)
+        setup_run(&setup);
+
+    box->exited = event_new(launcher->base, box->init.pidfd, EV_READ, on_init_exited, box);
+    if (!box->exited || event_add(box->exited, NULL) < 0)
+        return error_oom(err);
+    box->state = BOX_ALIVE;
+    return 0;
+}
+
+static int watch_disk(struct box *box, struct error *err)
+{
+    const struct sandbox_config *config = &box->order->config;
+    AUTO_STRV struct strv volumes = { 0 };
+    char path[FILES_PATH_SIZE];
+
+    for (size_t i = 0; i < config->volume_count; i++)
+        if (strv_add(&volumes, files_volume_path(box->slot, config->volumes[i].name, path)) < 0)
+            return error_oom(err);
+
+    const struct disk_subject subject = {
+        .init = box->init.pid,
+        .limit_bytes = box->limits.disk_bytes,
+        .directory = files_instance_path(box->slot, box->key, path),
+        .volumes = (const char *const *)volumes.items,
+        .volume_count = volumes.len,
+    };
+    int ticket = disk_watch_add(box->launcher->disk, &subject, err);
+    box->disk_ticket = ticket < 0 ? -1 : ticket;
+    return ticket;
+}
+
+static int attach_network(struct box *box, struct error *err)
+{
+    const struct sandbox_config *config = &box->order->config;
+    const struct network_request request = {
+        .workspace = box->slot,
+        .netns_fd = box->namespaces.fds[BLANK_NET],
+        .id = box->key,
+        .names = config->names,
+        .egress = config->egress,
+        .grants = config->grants,
+        .own_grants = config->own_grants,
+        .own_port = config->own_port,
+    };
+    return network_attach(box->launcher->network, &request, &box->network, err);
+}
+
+/* The link is made while the child builds the root. No tenant's code runs before both are done,
+ * since init starts nothing until it is asked. */
+static int launch(struct box *box, struct error *err)
+{
+    const struct cgroup_limits own = to_cgroup(&box->limits);
+    const struct cgroup_limits total = to_cgroup(&box->workspace_limits);
+    char name[GROUP_NAME_SIZE];
+
+    if (cgroup_create(&box->launcher->cgroups, group_name(box->slot, name), &total, box->key, &own,
+                      &box->cgroup, err) < 0 ||
+        start_init(box, err) < 0 || watch_disk(box, err) < 0)
+        return error_code(err);
+    return attach_network(box, err);
+}
+
+void box_launch(struct box *box, struct blank *blank)
+{
+    struct error err = { 0 };
+
+    box->namespaces = *blank;
+    *blank = BLANK_NONE;
+    if (launch(box, &err) < 0) {
+        box_kill(box, SANDBOX_END_FAILED, &err);
+        return;
+    }
+    process_start_waiting(box);
+    drop_order(box);
+    fd_close(&box->namespaces.fds[BLANK_IPC]);
+    fd_close(&box->namespaces.fds[BLANK_UTS]);
+}
+
+/* Two overlays must not share an upper directory, so a sandbox waits for those that had its key. */
+static void queue(struct box *box)
+{
+    struct launcher *launcher = box->launcher;
+    struct box *other, *next;
+
+    TAILQ_FOREACH_SAFE(other, &launcher->boxes, link, next)
+        if (streq(other->key, box->key))
+            box_kill(other, SANDBOX_END_STOPPED, NULL);
+
+    other = find_by_key(launcher, box->key);
+    TAILQ_INSERT_TAIL(&launcher->boxes, box, link);
+    if (!other)
+        pool_claim(box);
+    else if (other->state == BOX_DEAD)
+        release_schedule(other);
+}
+
+void box_create(struct launcher *launcher, uint64_t id, struct sandbox_order *order, int command_fd,
+                int log_read_fd, int log_write_fd)
+{
+    const struct sandbox_config *config = &order->config;
+    struct box made = {
+        .launcher = launcher,
+        .id = id,
+        .state = BOX_BLOCKED,
+        .slot = config->slot,
+        .limits = config->limits,
+        .workspace_limits = config->workspace_limits,
+        .stop_signal = config->stop_signal ? config->stop_signal : SIGTERM,
+        .order = order,
+        .command_fd = command_fd,
+        .log_write_fd = log_write_fd,
+        .log_read_fd = log_read_fd,
+        .namespaces = BLANK_NONE,
+        .cgroup.fd = -1,
+        .disk_ticket = -1,
+        .init = CHILD_NONE,
+    };
+    struct box *box = malloc(sizeof *box);
+    if (!box) {
+        (void)error_oom(&made.why);
+        control_tell_ended(launcher, id, SANDBOX_END_FAILED, &made.why);
+        take_down(&made);
+        return;
+    }
+    *box = made;
+    str_copy(box->key, sizeof box->key, config->key);
+    str_copy(box->note, sizeof box->note, config->note);
+    TAILQ_INIT(&box->processes);
+    queue(box);
+}
+
+void box_tell_disk_usage(struct box *box)
+{
+    if (box->disk_ticket < 0)
+        return;
+    uint64_t bytes = disk_watch_report(box->launcher->disk, box->disk_ticket).used_bytes;
+    if (bytes == box->disk_bytes_told)
+        return;
+
+    struct msg m = { .type = NOTICE_DISK };
+    msg_put_u64(&m, box->id);
+    msg_put_u64(&m, bytes);
+    control_send(box->launcher, &m);
+    box->disk_bytes_told = bytes;
+}

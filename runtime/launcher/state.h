@@ -1,0 +1,219 @@
+/* The launcher's state, and what its files offer each other:
+ *
+ *     launcher.c   start-up, signals and shutdown
+ *     service.c    keeps the manager and the gateway running
+ *     control.c    the manager's requests, and what it is told
+ *     pool.c       blank sandboxes
+ *     box.c        a sandbox, from its order to its death
+ *     process.c    the processes in it
+ *     release.c    lets go of the namespaces of the dead, at a pace
+ *     trash.c      deletes files */
+#pragma once
+
+#include "base/msg.h"
+#include "cgroup/cgroup.h"
+#include "runtime/child.h"
+#include "runtime/job.h"
+#include "runtime/launcher.h"
+#include "runtime/protocol.h"
+#include "runtime/setup/blank.h"
+#include "runtime/userns.h"
+
+#include <event2/event.h>
+
+struct launcher;
+
+/* A process in a sandbox, as init has reported it. */
+struct process {
+    TAILQ_ENTRY(process) link;
+    struct box *box;
+    uint64_t id;
+    enum sandbox_stdio stdio;
+    int stdin_fd, stdout_fd; /* copies of the manager's ends, for the next manager */
+    struct msg request;      /* for init, until there is one */
+    bool stopping, signalled;
+    unsigned signal_ms;
+    struct event *timer;
+};
+
+enum box_state {
+    BOX_BLOCKED,   /* an earlier sandbox with its key still has the files mounted */
+    BOX_QUEUED,    /* waits for a blank */
+    BOX_ALIVE,     /* has a pid 1 */
+    BOX_DEAD,      /* has only its namespaces */
+    BOX_RELEASING, /* a job is unmounting its root */
+};
+
+/* The launcher's record of a sandbox. */
+struct box {
+    TAILQ_ENTRY(box) link;
+    struct launcher *launcher;
+    uint64_t id;
+    enum box_state state;
+    uint32_t slot;
+    char key[SANDBOX_KEY_MAX + 1];
+    char note[SANDBOX_NOTE_MAX + 1];
+    struct sandbox_limits limits, workspace_limits;
+    int stop_signal;
+
+    /* Until it is launched. */
+    struct sandbox_order *order;
+    int command_fd, log_write_fd;
+
+    int log_read_fd;
+    struct blank namespaces;
+    struct cgroup cgroup;
+    struct network_link *network;
+    int disk_ticket;
+    uint64_t disk_bytes_told;
+    struct child init;
+    struct channel *channel;
+    struct event *exited, *stop_timer;
+    TAILQ_HEAD(, process) processes;
+    size_t process_count;
+
+    bool pooled, stopping, killed;
+    uint64_t started_ms; /* wall clock; 0 until its first process runs */
+    enum sandbox_end end;
+    struct error why;
+    struct box *released_with; /* the next in its job */
+};
+
+/* The manager or the gateway. */
+struct service {
+    struct launcher *launcher;
+    const char *name;
+    int (*start)(struct service *service, struct error *err);
+    struct child child;
+    struct event *exited, *restart_timer;
+    uint64_t started_ms;
+    unsigned backoff_ms;
+};
+
+struct pool {
+    struct blank *ready;
+    unsigned ready_count, preparing;
+    struct event *refill_timer;
+};
+
+struct release {
+    struct event *timer;
+    unsigned jobs;
+    uint64_t last_ms;
+};
+
+struct trash {
+    TAILQ_HEAD(, deletion) deletions;
+    struct event *timer;
+    bool sweeping, dirty;
+};
+
+struct launcher {
+    const struct launcher_config *config;
+    struct userns userns;
+    int signal_fd, state_fd, data_fd, null_fd;
+    int init_fd;       /* a sealed copy of the program */
+    int report_fds[2]; /* from the gateway to the manager */
+    struct cgroup_tree cgroups;
+    struct network *network;
+    struct disk_watch *disk;
+
+    struct event_base *base;
+    struct event *signalled, *disk_died, *tick, *deadline;
+    struct jobs jobs;
+    TAILQ_HEAD(, box) boxes; /* oldest first */
+    struct pool pool;
+    struct release release;
+    struct trash trash;
+
+    struct service manager, gateway;
+    struct channel *control; /* NULL between managers */
+    bool manager_ready, ever_ready, reload_wanted, reloading;
+    unsigned pings_unanswered, tick_ms, watchdog_ms;
+
+    bool stopping, interrupted;
+    uint64_t stop_by_ms;
+    int exit_status;
+};
+
+static inline void event_clear(struct event **event)
+{
+    if (*event)
+        event_free(*event);
+    *event = NULL;
+}
+
+/* launcher.c */
+void launcher_stop(struct launcher *launcher, int exit_status);
+/* Moves a shutdown along: call it when the manager or a sandbox has gone. */
+void launcher_advance_stop(struct launcher *launcher);
+
+/* service.c */
+MUST_USE int services_start(struct launcher *launcher, struct error *err);
+void services_done(struct launcher *launcher);
+void service_manager_is_ready(struct launcher *launcher);
+void service_reload_manager(struct launcher *launcher);
+
+/* control.c */
+/* Greets a new manager on this socket, which it takes over. */
+MUST_USE int control_open(struct launcher *launcher, int fd, struct error *err);
+void control_close(struct launcher *launcher);
+/* Empties `m`. With no manager the message is dropped: the next is told the whole state. */
+void control_send(struct launcher *launcher, struct msg *m);
+void control_reply(struct launcher *launcher, uint64_t request, const struct error *err, int fd);
+void control_tell_started(const struct box *box);
+void control_tell_ended(struct launcher *launcher, uint64_t id, enum sandbox_end end,
+                        const struct error *why);
+
+/* pool.c */
+MUST_USE int pool_start(struct launcher *launcher, struct error *err);
+void pool_done(struct launcher *launcher);
+/* Leads to box_launch() or box_kill(), perhaps before it returns. */
+void pool_claim(struct box *box);
+void pool_tell(struct launcher *launcher);
+
+/* box.c */
+/* Takes the order and the three fds over. A failure reaches the manager as the sandbox's end. */
+void box_create(struct launcher *launcher, uint64_t id, struct sandbox_order *order, int command_fd,
+                int log_read_fd, int log_write_fd);
+/* Only one that has not died. */
+struct box *box_find(struct launcher *launcher, uint64_t id);
+/* Takes the blank over. */
+void box_launch(struct box *box, struct blank *blank);
+void box_stop(struct box *box, unsigned timeout_ms);
+/* The first reason given is kept; `why` may be NULL. Frees a box that has not been launched. */
+void box_kill(struct box *box, enum sandbox_end end, const struct error *why);
+/* Whether the kernel or the disk watcher has condemned it. If so, that becomes its reason. */
+bool box_hit_limit(struct box *box);
+/* Frees a box whose namespaces have been released, and unblocks its successor. */
+void box_forget(struct box *box);
+void box_free(struct box *box);
+void box_tell_disk_usage(struct box *box);
+MUST_USE int box_limit_workspace(struct launcher *launcher, uint32_t slot,
+                                 const struct sandbox_limits *limits, struct error *err);
+
+/* process.c */
+/* Reads the rest of a REQUEST_SPAWN. */
+void process_spawn(struct box *box, struct msg *m);
+struct process *process_find(struct box *box, uint64_t id);
+/* Sends init the requests that have waited for it. */
+void process_start_waiting(struct box *box);
+void process_signal(struct process *process, int signal_number);
+void process_stop(struct process *process, unsigned eof_ms, unsigned signal_ms);
+void process_free(struct process *process);
+/* The channel_fn of a box's init. */
+void process_hear_init(void *userdata, struct msg *m);
+
+/* release.c */
+MUST_USE int release_start(struct launcher *launcher, struct error *err);
+/* Call when a box has died, or another has begun to wait for it. May free the box. */
+void release_schedule(struct box *box);
+
+/* trash.c */
+MUST_USE int trash_start(struct launcher *launcher, struct error *err);
+/* Empties the trash before it returns. */
+void trash_done(struct launcher *launcher);
+void trash_delete(struct launcher *launcher, uint64_t request, enum delete_kind kind, uint32_t slot,
+                  const char *name);
+/* Call when a box has died. */
+void trash_advance(struct launcher *launcher);

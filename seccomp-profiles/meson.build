@@ -1,0 +1,17 @@
+seccomp_compiler = executable('compile', 'compile.c', native: true,
+  c_args: '-D_GNU_SOURCE',
+  override_options: 'b_sanitize=none',
+  dependencies: [dependency('libseccomp', native: true), dependency('libcjson', native: true)])
+
+# LeakSanitizer stops a program's threads with ptrace.
+spared = {'default': [], 'manager': sanitized ? ['ptrace'] : []}
+
+seccomp_sources = []
+foreach name, calls : spared
+  seccomp_sources += custom_target(input: name + '.json', output: name + '.c',
+    command: [seccomp_compiler, '@INPUT@', host_machine.cpu_family(), 'seccomp_profile_' + name,
+      '@OUTPUT@', calls])
+endforeach
+
+seccomp_profiles_dep = declare_dependency(
+  link_with: static_library('seccomp_profiles', seccomp_sources, dependencies: root_dep))
