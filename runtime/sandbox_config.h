@@ -62,8 +62,6 @@ struct sandbox_config {
     bool host_base;
     const char *const *layers;
     const char *layer_volume; /* a volume whose files lie above those layers; may be NULL */
-    const char
-        *toolchain; /* on the host base: the program whose toolchain is added; NULL for argv[0] */
     bool read_only;
 
     /* The user as the server sees it. Ignored on the host base if uid is 0 and user_name NULL. */
@@ -94,6 +92,10 @@ struct sandbox_config {
 struct sandbox_command {
     const char *const *argv; /* argv[0] is looked up on the command's own PATH */
     const char *const *env;  /* NAME=VALUE; may be NULL */
+
+    /* For a sandbox's own command. Both may be NULL. */
+    const char *toolchain;   /* the program whose toolchain the host base gets, if not argv[0] */
+    const char *path_prefix; /* a directory to go before whichever PATH it ends up with */
 };
 
 /* Where a process's first three fds lead. */

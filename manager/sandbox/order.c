@@ -45,21 +45,25 @@ static void add_toolchain(struct sandbox_config *config, const struct toolchain 
 
 static int make_environment(const struct sandbox_client *client,
                             const struct sandbox_config *config, const char *search_path,
-                            const char *const *given, struct strv *env)
+                            const struct sandbox_command *command, struct strv *env)
 {
     char hostname[SANDBOX_HOSTNAME_SIZE];
-    struct strv overrides = { .items = (char **)given };
+    struct strv overrides = { .items = (char **)command->env };
 
-    while (given && given[overrides.len])
+    while (command->env && command->env[overrides.len])
         overrides.len++;
     if (strv_env_set(env, "PATH", search_path ? search_path : SANDBOX_DEFAULT_PATH) < 0 ||
         strv_env_set(env, "HOME", sandbox_home(config)) < 0 ||
         strv_env_set(env, "USER", sandbox_user_name(config)) < 0 ||
         strv_env_set(env, "HOSTNAME", sandbox_hostname(config, hostname)) < 0 ||
         (config->host_base && strv_env_set(env, "LANG", "C.UTF-8") < 0) ||
-        strv_env_merge(env, &client->environment) < 0)
+        strv_env_merge(env, &client->environment) < 0 || strv_env_merge(env, &overrides) < 0)
         return -ENOMEM;
-    return strv_env_merge(env, &overrides);
+    if (!command->path_prefix)
+        return 0;
+
+    AUTO_FREE char *path = str_format("%s:%s", command->path_prefix, strv_env_get(env, "PATH"));
+    return path ? strv_env_set(env, "PATH", path) : -ENOMEM;
 }
 
 int order_put(const struct sandbox_client *client, const struct sandbox_config *config,
@@ -74,14 +78,14 @@ int order_put(const struct sandbox_client *client, const struct sandbox_config *
     if (config->host_base && config->uid == 0 && !config->user_name)
         whole.uid = whole.gid = SANDBOX_DEFAULT_ID;
     if (config->host_base && command->argv && command->argv[0] &&
-        find_toolchain(client, config->toolchain ? config->toolchain : command->argv[0], &toolchain,
-                       err) < 0)
+        find_toolchain(client, command->toolchain ? command->toolchain : command->argv[0],
+                       &toolchain, err) < 0)
         return error_code(err);
     add_toolchain(&whole, &toolchain, mounts);
     if (sandbox_config_check(&whole, err) < 0)
         return error_code(err);
 
-    if (make_environment(client, &whole, toolchain.search_path, command->env, &env) < 0)
+    if (make_environment(client, &whole, toolchain.search_path, command, &env) < 0)
         return error_oom(err);
     int command_fd = command_pack(command->argv, (const char *const *)env.items, err);
     if (command_fd < 0)

@@ -3,6 +3,7 @@
 
 #include "base/fd.h"
 #include "base/log.h"
+#include "base/str.h"
 #include "netns/enter.h"
 #include "runtime/channel.h"
 
