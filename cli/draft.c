@@ -142,14 +142,20 @@ static bool every_sandbox_has(const char *path)
     return streq(path, "/") || streq(path, "/tmp");
 }
 
-char *draft_unseen_path(const cJSON *spec, const char *text, const char *base_dir)
+const char *draft_path_in(const char *text)
 {
     const char *equals = strchr(text, '=');
     if (*text == '-' && equals)
         text = equals + 1;
 
     /* A bare word is more likely a subcommand or a package than a file that happens to be here. */
-    if (*text == '-' || !strpbrk(text, "/.") || strstr(text, "://"))
+    return *text == '-' || !strpbrk(text, "/.") || strstr(text, "://") ? NULL : text;
+}
+
+char *draft_unseen_path(const cJSON *spec, const char *argument, const char *base_dir)
+{
+    const char *text = draft_path_in(argument);
+    if (!text)
         return NULL;
 
     struct stat st;

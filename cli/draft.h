@@ -30,9 +30,12 @@ char *draft_absolute(const char *path, const char *base_dir);
 /* The mount or volume that provides this absolute path inside the sandbox, or NULL. */
 const cJSON *draft_mount_at(const cJSON *spec, const char *path);
 
-/* If an argument or a value names a file of the host that this spec's sandbox does not have,
+/* The part of an argument that could be a path, as in "--root=./docs", or NULL. */
+const char *draft_path_in(const char *text);
+
+/* If an argument names a file of the host that this spec's sandbox does not have,
  * returns its absolute path, which the caller frees. Otherwise NULL. */
-char *draft_unseen_path(const cJSON *spec, const char *text, const char *base_dir);
+char *draft_unseen_path(const cJSON *spec, const char *argument, const char *base_dir);
 
 /* Lower-case letters and digits, with one dash for each run of anything else. May be "". */
 void draft_slug(const char *text, char *out, size_t size);

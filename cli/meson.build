@@ -1,9 +1,32 @@
+# What turns people's files and flags into specs. It needs no daemon, so it is tested by itself.
+drafting_dep = declare_dependency(
+  link_with: static_library('drafting', files(
+    'draft.c',
+    'suggest.c',
+    'up/client.c',
+    'up/docker.c',
+    'up/jsonc.c',
+    'up/paths.c',
+    'up/plan.c',
+    'up/registry.c',
+    'up/text.c',
+    'up/values.c',
+  ), dependencies: base_dep),
+)
+test_deps += drafting_dep
+
+if not is_variable('llhttp_dep')
+  subdir_done()
+endif
+
 # The launcher is this same program, cloned for every launch, so it links as little as it can.
-cli_deps = [settings_dep, get_variable('runtime_dep', []), get_variable('llhttp_dep', [])]
+cli_deps = [drafting_dep, settings_dep, runtime_dep, llhttp_dep]
 
 cli_sources = files(
   '../manager/mcp/scan.c',
   'account.c',
+  'approve.c',
+  'audit.c',
   'call.c',
   'cli.c',
   'client.c',
@@ -12,9 +35,11 @@ cli_sources = files(
   'complete.c',
   'connection.c',
   'daemon.c',
-  'draft.c',
   'exec.c',
   'help.c',
+  'image.c',
+  'image_import.c',
+  'image_progress.c',
   'instances.c',
   'logs.c',
   'manual.c',
@@ -28,17 +53,13 @@ cli_sources = files(
   'secret.c',
   'serve.c',
   'sockets.c',
-  'suggest.c',
   'table.c',
   'token.c',
   'tools.c',
   'top.c',
+  'up/command.c',
   'workspace.c',
 )
-
-if not (fs.exists('../runtime/launcher.c') and is_variable('runtime_dep') and is_variable('llhttp_dep'))
-  subdir_done()
-endif
 
 cli_dep = declare_dependency(
   link_with: static_library('cli', cli_sources, dependencies: cli_deps),

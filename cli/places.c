@@ -12,7 +12,7 @@ char *places_socket(bool *ret_named)
     struct error err = { 0 };
 
     *ret_named = !str_empty(getenv("BULKHEAD_SOCKET")) || !str_empty(getenv("BULKHEAD_STATE_DIR"));
-    return settings_load(&settings, &err) < 0 ? NULL : take_ptr(settings.socket_path);
+    return settings_load_paths(&settings, &err) < 0 ? NULL : take_ptr(settings.socket_path);
 }
 
 static bool is_own_directory(const char *path)

@@ -40,6 +40,7 @@ static int set_environment(const struct private_daemon_config *config, const cha
     };
     const char *const ours[][2] = {
         { "BULKHEAD_SINGLE_USER", "true" },
+        { "BULKHEAD_TEMPORARY_STATE", "true" },
         { "BULKHEAD_DATA_DIR", data_dir },
         { "BULKHEAD_STATE_DIR", state_dir },
         { "BULKHEAD_SOCKET", socket_path },
@@ -148,11 +149,11 @@ static void reap(void)
     launcher_pid = 0;
 }
 
-/* A second signal interrupts this handler's wait, and does not wait for the servers. */
+/* Further signals interrupt this handler's wait: the second kills the servers, the third all. */
 static void on_signal(int number)
 {
     if (launcher_pid > 0 && getpid() == owner_pid) {
-        kill(launcher_pid, signals_seen++ == 0 ? SIGTERM : SIGKILL);
+        kill(launcher_pid, signals_seen++ < 2 ? SIGINT : SIGKILL);
         reap();
     }
     _exit(serving ? 0 : 128 + number);
@@ -209,15 +210,22 @@ static int fork_launcher(const struct private_daemon_config *config, struct erro
     AUTO_CLOSE int report_fd = report[1];
     failure_fd = report[0];
 
+    /* A signal waits until each side is ready to clean up after it. */
+    sigset_t stops, before;
+    sigemptyset(&stops);
+    for (size_t i = 0; i < ARRAY_LEN(stop_signals); i++)
+        sigaddset(&stops, stop_signals[i]);
+    sigprocmask(SIG_BLOCK, &stops, &before);
+
     fflush(NULL);
     pid_t pid = fork();
-    if (pid < 0)
-        return error_set(err, errno, "start the launcher");
     if (pid == 0)
         become_launcher(&daemon, report_fd);
+    int r = pid < 0 ? error_set(err, errno, "start the launcher") : 0;
     launcher_pid = pid;
     catch_signals();
-    return 0;
+    sigprocmask(SIG_SETMASK, &before, NULL);
+    return r;
 }
 
 int private_daemon_start(const struct private_daemon_config *config, struct error *err)

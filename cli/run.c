@@ -6,6 +6,7 @@
 #include "cli/client.h"
 #include "cli/client_config.h"
 #include "cli/grants.h"
+#include "cli/image.h"
 #include "cli/logs.h"
 #include "cli/output.h"
 #include "cli/private_daemon.h"
@@ -54,7 +55,11 @@ static int create_instance(const cJSON *order, bool was_root, cJSON **ret_instan
                            struct error *err)
 {
     const cJSON *spec = json_get(order, "json_spec");
+    const char *image = json_get_str(spec, "image");
     AUTO_FREE char *unseen = run_spec_unseen_path(spec);
+
+    if (image && image_command_pull(image, RUN_WORKSPACE, true, err) < 0)
+        return error_code(err);
 
     int r = client_call("POST", client_path("/instances"), order, ret_instance, err);
     if (r < 0 && unseen)

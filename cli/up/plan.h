@@ -1,0 +1,46 @@
+/* Turns a file that lists servers into instances to ask for. Nothing here talks to the daemon.
+ *
+ *     plan.c       tells the formats apart, and reads our own specs
+ *     client.c     an entry of "mcpServers", or of VS Code's "servers"
+ *     registry.c   the MCP registry's server.json
+ *     docker.c     a `docker run` command line, from either
+ *     values.c     ${...} and the variables that a file leaves open
+ *     paths.c      host paths among the arguments
+ *
+ * Values may be secrets, and no message quotes them. */
+#pragma once
+
+#include "base/json.h"
+
+#define PLAN_ENTRIES_MAX 10000
+
+struct plan_options {
+    const char *file;      /* absolute; its directory anchors relative paths */
+    const char *workspace; /* for entries that name none */
+    const char *package;   /* the kind of package to take from a server.json, or NULL */
+    struct strv inputs;    /* NAME=VALUE, from --input */
+    struct strv secrets;   /* the names that the workspace has */
+    const cJSON *offered;  /* a spec whose mounts are given to the entries that need them */
+};
+
+struct plan_entry {
+    char *name;
+    char *id;        /* NULL unless the file gives one */
+    char *workspace; /* likewise */
+    int line;
+    cJSON *spec;
+    const char *skipped; /* why there is nothing to run, or NULL */
+    char *fault;         /* why it is invalid, or NULL */
+    struct strv warnings;
+};
+
+struct plan {
+    struct plan_entry *entries;
+    size_t count;
+};
+
+/* Fills a zeroed plan from what jsonc_parse() made. Fails only if the file as a whole makes no
+ * sense; an entry's own fault is recorded in it, so that all can be reported at once. */
+MUST_USE int plan_read(const cJSON *file, const struct plan_options *options, struct plan *plan,
+                       struct error *err);
+void plan_done(struct plan *plan);

@@ -1,0 +1,61 @@
+/* What the parts of cli/up/ share while they translate one entry. A function that fails has put
+ * the entry's fault in err. */
+#pragma once
+
+#include "cli/up/plan.h"
+
+struct reader {
+    const struct plan_options *options;
+    const char *folder;  /* the project's: the file's directory, or the parent of .vscode */
+    const cJSON *inputs; /* VS Code's declarations, or NULL */
+    struct plan_entry *entry;
+    cJSON *spec; /* the entry's */
+    struct error *err;
+};
+
+#define reader_refuse(r, ...) error_say((r)->err, EINVAL, __VA_ARGS__)
+
+/* Once for each text. Returns 0 or -ENOMEM. */
+MUST_USE int reader_warn(struct reader *r, const char *format, ...) PRINTF(2, 3);
+
+/* A string's or a boolean's text; NULL for anything else. */
+const char *reader_scalar(const cJSON *value);
+
+MUST_USE int client_entry_read(struct reader *r, const cJSON *entry);
+
+/* Whether the object, which may wrap it as the registry's API does, is a server.json. */
+bool registry_is_server(const cJSON *object);
+const char *registry_name(const cJSON *object);
+MUST_USE int registry_read(struct reader *r, const cJSON *object);
+
+/* `words` follow "docker" and end with NULL. `env` is what the client would give to docker. */
+MUST_USE int docker_read(struct reader *r, char *const *words, const struct strv *env);
+
+enum {
+    VALUE_FROM_ENVIRONMENT = 1 << 0, /* our own variable of that name will do */
+    VALUE_OPTIONAL = 1 << 1,         /* with none, succeed and return NULL */
+};
+
+/* Finds what the file leaves open: in --input, the workspace's secrets (as a reference), the
+ * environment, and `fallback`, in that order. The caller frees the result. */
+MUST_USE int values_find(struct reader *r, const char *name, const char *fallback, unsigned flags,
+                         char **ret_value);
+
+/* Replaces the ${...} that clients do. One that names a variable of `own` is replaced by its value,
+ * or with keep_own left for the server to replace. `own` may be NULL. */
+MUST_USE int values_expand(struct reader *r, const char *text, const struct strv *own,
+                           bool keep_own, char **ret_text);
+
+/* Sets the variables of a file. In a dotenv file quotes and "export" are syntax; in Docker's they
+ * are part of the value. */
+MUST_USE int values_read_file(struct reader *r, const char *path, bool dotenv, struct strv *env);
+
+/* Puts NAME=VALUE entries in the spec. */
+MUST_USE int values_set_env(struct reader *r, const struct strv *env);
+
+/* Adds a host path to the spec's mounts, unless it cannot be what the author meant. */
+MUST_USE int paths_mount(struct reader *r, const char *source, const char *target, bool writable);
+
+/* For a finished `command` spec: mounts the host paths that it names if they were offered, and
+ * refuses it if it would not find them. */
+MUST_USE int paths_check(struct reader *r);
