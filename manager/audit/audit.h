@@ -25,9 +25,9 @@ enum audit_outcome {
 MUST_USE int audit_start(struct manager *manager, struct error *err);
 void audit_stop(struct manager *manager);
 
-/* Starts the record of a client's request. It copies what it needs, so it may outlive all three
- * arguments. Returns NULL without memory. */
-struct audit_call *audit_call_begin(const struct api_request *req, const struct instance *instance,
+/* Starts the record of a client's request. It copies or holds what it needs, so it may outlive all
+ * three arguments. Returns NULL without memory. */
+struct audit_call *audit_call_begin(const struct api_request *req, struct instance *instance,
                                     const struct rpc_message *message);
 
 /* Writes the record and frees it. `response` is the whole JSON-RPC response, as scan_document()

@@ -3,6 +3,7 @@
 #include "manager/api/api.h"
 #include "manager/audit/internal.h"
 #include "manager/instance/instance.h"
+#include "manager/mcp/emit.h"
 #include "manager/mcp/rpc.h"
 #include "manager/workspace/workspace.h"
 
@@ -12,8 +13,7 @@ enum {
 };
 
 struct audit_call {
-    struct manager *manager;
-    uint32_t slot;
+    struct instance *instance;
     uint64_t started_us;
     bool is_tool_call;
     size_t len;
@@ -49,23 +49,63 @@ static void add_name(struct buf *line, const char *member, struct span value)
         buf_add_json(line, value.data, MIN(value.len, sizeof(name)));
 }
 
-static void add_value(struct buf *line, const char *name, struct span value)
+/* A secret is looked for in what a string means, not in how it was escaped. */
+static void add_masked(struct buf *out, const struct instance *instance, struct span scalar)
 {
-    if (!value.data)
-        return;
-    if (value.len > VALUE_BYTES_MAX || !utf8_valid(value.data, value.len)) {
-        buf_addf(line, ",\"%s_bytes\":%zu", name, value.len);
+    AUTO_BUF struct buf text = { 0 };
+    bool is_string = scan_kind(scalar) == SCAN_STRING;
+    char *space = buf_reserve(&text, scalar.len);
+    ptrdiff_t len = space && is_string ? scan_string_copy(scalar, space, scalar.len) : -1;
+
+    if (len >= 0)
+        buf_commit(&text, (size_t)len);
+    else
+        buf_add(&text, scalar.data, scalar.len);
+    instance_mask(instance, &text);
+
+    out->failed |= text.failed;
+    if (!is_string && text.len == scalar.len &&
+        memcmp(buf_str(&text), scalar.data, scalar.len) == 0)
+        buf_add(out, scalar.data, scalar.len);
+    else
+        buf_add_json(out, buf_str(&text), text.len);
+}
+
+static void add_json(struct buf *out, const struct instance *instance, struct span value)
+{
+    enum scan_kind kind = scan_kind(value);
+    if (kind != SCAN_OBJECT && kind != SCAN_ARRAY) {
+        add_masked(out, instance, value);
         return;
     }
 
-    buf_addf(line, ",\"%s\":", name);
-    char *copy = buf_reserve(line, value.len);
-    if (!copy)
+    struct scan_cursor cursor = scan_enter(value);
+    buf_add_char(out, value.data[0]);
+    for (struct span key, member; scan_next(&cursor, &key, &member);) {
+        emit_comma(out);
+        if (key.data) {
+            add_masked(out, instance, key);
+            buf_add_char(out, ':');
+        }
+        add_json(out, instance, member);
+    }
+    buf_add_char(out, value.data[value.len - 1]);
+}
+
+/* A large value leaves only its size, which bounds the length of a line. */
+static void add_value(struct buf *line, const struct instance *instance, const char *name,
+                      struct span value)
+{
+    AUTO_BUF struct buf text = { 0 };
+    if (!value.data)
         return;
-    /* In valid JSON these can only be white space between tokens. */
-    for (size_t i = 0; i < value.len; i++)
-        copy[i] = value.data[i] == '\n' || value.data[i] == '\r' ? ' ' : value.data[i];
-    buf_commit(line, value.len);
+
+    if (value.len <= VALUE_BYTES_MAX)
+        add_json(&text, instance, value);
+    if (text.len == 0 || text.len > VALUE_BYTES_MAX || text.failed)
+        buf_addf(line, ",\"%s_bytes\":%zu", name, value.len);
+    else
+        buf_addf(line, ",\"%s\":%s", name, text.data);
 }
 
 static void describe_request(struct buf *line, const struct api_request *req,
@@ -79,10 +119,10 @@ static void describe_request(struct buf *line, const struct api_request *req,
     if (message->method == RPC_TOOLS_CALL)
         add_name(line, ",\"tool\":", message->name);
     if (req->manager->settings.audit == SETTINGS_AUDIT_FULL)
-        add_value(line, "arguments", message->arguments);
+        add_value(line, instance, "arguments", message->arguments);
 }
 
-struct audit_call *audit_call_begin(const struct api_request *req, const struct instance *instance,
+struct audit_call *audit_call_begin(const struct api_request *req, struct instance *instance,
                                     const struct rpc_message *message)
 {
     struct manager *manager = req->manager;
@@ -98,8 +138,7 @@ struct audit_call *audit_call_begin(const struct api_request *req, const struct 
         return NULL;
     }
     *call = (struct audit_call){
-        .manager = manager,
-        .slot = instance->workspace->slot,
+        .instance = instance_ref(instance),
         .started_us = clock_now_us(),
         .is_tool_call = message->method == RPC_TOOLS_CALL,
         .len = members->len,
@@ -117,10 +156,8 @@ static bool reports_tool_error(struct span response)
 
 static void count(const struct audit_call *call, enum audit_outcome outcome, uint64_t duration_us)
 {
-    struct manager *manager = call->manager;
-    struct workspace *workspace = workspace_find_slot(manager, call->slot);
-    if (!workspace)
-        return;
+    struct manager *manager = call->instance->manager;
+    struct workspace *workspace = call->instance->workspace;
 
     if (outcome == AUDIT_DENIED) {
         metrics_count(manager, workspace, METRICS_POLICY_DENIALS);
@@ -139,7 +176,8 @@ static void write_call(const struct audit_call *call, enum audit_outcome outcome
         [AUDIT_OK] = "ok",         [AUDIT_ERROR] = "error",   [AUDIT_CANCELLED] = "cancelled",
         [AUDIT_FAILED] = "failed", [AUDIT_DENIED] = "denied", [AUDIT_UNKNOWN] = "unknown",
     };
-    struct buf *line = audit_open_line(call->manager->audit);
+    struct manager *manager = call->instance->manager;
+    struct buf *line = audit_open_line(manager->audit);
     if (!line)
         return;
 
@@ -148,11 +186,11 @@ static void write_call(const struct audit_call *call, enum audit_outcome outcome
     buf_add_str(line, outcomes[outcome]);
     buf_add_str(line, "\",\"duration_us\":");
     buf_add_u64(line, duration_us);
-    if (call->manager->settings.audit == SETTINGS_AUDIT_FULL) {
-        add_value(line, "result", scan_get(response, "result"));
-        add_value(line, "error", scan_get(response, "error"));
+    if (manager->settings.audit == SETTINGS_AUDIT_FULL) {
+        add_value(line, call->instance, "result", scan_get(response, "result"));
+        add_value(line, call->instance, "error", scan_get(response, "error"));
     }
-    audit_close_line(call->manager->audit);
+    audit_close_line(manager->audit);
 }
 
 void audit_call_end(struct audit_call *call, enum audit_outcome outcome, const char *response,
@@ -169,6 +207,7 @@ void audit_call_end(struct audit_call *call, enum audit_outcome outcome, const c
     count(call, outcome, duration_us);
     if (call->len > 0)
         write_call(call, outcome, duration_us, text);
+    instance_unref(call->instance);
     free(call);
 }
 

@@ -1,8 +1,8 @@
 #include "manager/http/client.h"
 
 #include "base/clock.h"
+#include "manager/http/channel.h"
 #include "manager/http/head.h"
-#include "manager/http/wire.h"
 
 #include <event2/event.h>
 #include <unistd.h>
@@ -15,7 +15,7 @@ enum {
 };
 
 struct http_client {
-    struct wire wire;
+    struct channel channel;
     struct http_pool *pool;
     TAILQ_ENTRY(http_client) link;
     uint64_t idle_since_ms;
@@ -59,7 +59,7 @@ static int on_headers_complete(llhttp_t *parser)
     /* 1 tells the parser that no body follows, whatever the headers say. */
     int verdict = client->bodiless || response.status == 204 || response.status == 304;
     client->hooks->on_head(client->arg, &response);
-    return client->wire.fd < 0 ? -1 : verdict;
+    return client->channel.fd < 0 ? -1 : verdict;
 }
 
 static int on_body(llhttp_t *parser, const char *data, size_t len)
@@ -67,7 +67,7 @@ static int on_body(llhttp_t *parser, const char *data, size_t len)
     struct http_client *client = CONTAINER_OF(parser, struct http_client, parser);
     if (len > 0)
         client->hooks->on_body(client->arg, data, len);
-    return client->wire.fd < 0 ? -1 : 0;
+    return client->channel.fd < 0 ? -1 : 0;
 }
 
 static int on_message_complete(llhttp_t *parser)
@@ -103,7 +103,7 @@ static void leave_pool(struct http_client *client)
 static void drop_idle(struct http_client *client)
 {
     leave_pool(client);
-    wire_dispose(&client->wire);
+    channel_dispose(&client->channel);
 }
 
 static void arm_expiry(struct http_pool *pool)
@@ -131,26 +131,26 @@ static void end_exchange(struct http_client *client, int result)
 {
     const struct http_client_hooks *hooks = take_ptr(client->hooks);
     struct http_pool *pool = client->pool;
-    struct wire *wire = &client->wire;
+    struct channel *channel = &client->channel;
     void *arg = client->arg;
 
     /* Bytes left over on either side would be taken for a part of the next exchange. */
-    if (result == 0 && client->keep_alive && !wire->ended && wire->input_len == 0 &&
-        wire_queued(wire) == 0 && pool->idle_count < IDLE_MAX) {
+    if (result == 0 && client->keep_alive && !channel->ended && channel->input_len == 0 &&
+        channel_queued(channel) == 0 && pool->idle_count < IDLE_MAX) {
         client->idle_since_ms = clock_now_ms();
         TAILQ_INSERT_HEAD(&pool->idle, client, link);
         pool->idle_count++;
-        wire_resume(wire);
+        channel_resume(channel);
         arm_expiry(pool);
     } else {
-        wire_dispose(wire);
+        channel_dispose(channel);
     }
     hooks->on_done(arg, result);
 }
 
-static void on_input(struct wire *wire)
+static void on_input(struct channel *channel)
 {
-    struct http_client *client = CONTAINER_OF(wire, struct http_client, wire);
+    struct http_client *client = CONTAINER_OF(channel, struct http_client, channel);
     if (!client->hooks) {
         drop_idle(client);
         return;
@@ -158,11 +158,11 @@ static void on_input(struct wire *wire)
 
     size_t used;
     client->answered = true;
-    int r = head_parse(&client->parser, wire->input, wire->input_len, client->pool->max_head_bytes,
-                       &used);
-    if (wire->fd < 0)
+    int r = head_parse(&client->parser, channel->input, channel->input_len,
+                       client->pool->max_head_bytes, &used);
+    if (channel->fd < 0)
         return;
-    wire_consume(wire, used);
+    channel_consume(channel, used);
 
     if (r < 0)
         end_exchange(client, r == -EBADMSG ? r : -EMSGSIZE);
@@ -172,13 +172,13 @@ static void on_input(struct wire *wire)
         end_exchange(client, 0);
 }
 
-static void on_sent(UNUSED struct wire *wire, UNUSED bool progress)
+static void on_sent(UNUSED struct channel *channel, UNUSED bool progress)
 {
 }
 
-static void on_end(struct wire *wire, int error)
+static void on_end(struct channel *channel, int error)
 {
-    struct http_client *client = CONTAINER_OF(wire, struct http_client, wire);
+    struct http_client *client = CONTAINER_OF(channel, struct http_client, channel);
     if (!client->hooks) {
         drop_idle(client);
         return;
@@ -190,9 +190,9 @@ static void on_end(struct wire *wire, int error)
     end_exchange(client, client->complete ? 0 : client->answered ? -ECONNRESET : -EPIPE);
 }
 
-static void release(struct wire *wire)
+static void release(struct channel *channel)
 {
-    struct http_client *client = CONTAINER_OF(wire, struct http_client, wire);
+    struct http_client *client = CONTAINER_OF(channel, struct http_client, channel);
     head_done(&client->head);
     free(client);
 }
@@ -232,7 +232,7 @@ struct http_client *http_pool_take(struct http_pool *pool)
 
 struct http_client *http_pool_add(struct http_pool *pool, int fd)
 {
-    static const struct wire_ops ops = {
+    static const struct channel_ops ops = {
         .on_input = on_input,
         .on_sent = on_sent,
         .on_end = on_end,
@@ -245,7 +245,7 @@ struct http_client *http_pool_add(struct http_pool *pool, int fd)
         return NULL;
     }
     client->pool = pool;
-    return wire_open(&client->wire, pool->base, fd, NULL, &ops) < 0 ? NULL : take_ptr(client);
+    return channel_open(&client->channel, pool->base, fd, NULL, &ops) < 0 ? NULL : take_ptr(client);
 }
 
 void http_client_begin(struct http_client *client, enum http_method method,
@@ -260,17 +260,17 @@ void http_client_begin(struct http_client *client, enum http_method method,
 
 void http_client_write(struct http_client *client, const void *data, size_t len)
 {
-    wire_write(&client->wire, data, len);
+    channel_write(&client->channel, data, len);
 }
 
 void http_client_pause(struct http_client *client)
 {
-    wire_pause(&client->wire);
+    channel_pause(&client->channel);
 }
 
 void http_client_resume(struct http_client *client)
 {
-    wire_resume(&client->wire);
+    channel_resume(&client->channel);
 }
 
 void http_client_cancel(struct http_client *client)
@@ -278,6 +278,6 @@ void http_client_cancel(struct http_client *client)
     if (!client)
         return;
     /* A request that has not left yet stays unsent. */
-    wire_fail(&client->wire, ECANCELED);
-    wire_dispose(&client->wire);
+    channel_fail(&client->channel, ECANCELED);
+    channel_dispose(&client->channel);
 }

@@ -22,9 +22,9 @@ static struct connection *connection_of_parser(const llhttp_t *parser)
     return (struct connection *)((uintptr_t)parser - offsetof(struct connection, parser));
 }
 
-static struct connection *connection_of_wire(struct wire *wire)
+static struct connection *connection_of_channel(struct channel *channel)
 {
-    return (struct connection *)wire;
+    return (struct connection *)channel;
 }
 
 static void enter_phase(struct connection *c, enum connection_phase phase, uint64_t timeout_ms)
@@ -36,7 +36,7 @@ static void enter_phase(struct connection *c, enum connection_phase phase, uint6
 /* Brings the budget up to date. Returns false if this connection has just pushed it over. */
 static bool settle_budget(struct connection *c)
 {
-    size_t held = c->body.len + wire_queued(&c->wire);
+    size_t held = c->body.len + channel_queued(&c->channel);
     if (held <= SMALL_BYTES)
         held = 0;
     if (!c->budget || held == c->charged_bytes)
@@ -77,21 +77,21 @@ static void await_request(struct connection *c, uint64_t timeout_ms)
 static void await_next_request(struct connection *c)
 {
     await_request(c, c->server->limits.idle_timeout_ms);
-    if (wire_queued(&c->wire) > HTTP_CONGESTED_BYTES)
-        wire_pause(&c->wire);
+    if (channel_queued(&c->channel) > HTTP_CONGESTED_BYTES)
+        channel_pause(&c->channel);
     else
-        wire_resume(&c->wire);
+        channel_resume(&c->channel);
 }
 
 /* Closing a socket with unread input resets it, and the client may lose our last response. So
  * we only shut down our side, and drop what comes until the client leaves. */
 static void linger(struct connection *c)
 {
-    if (c->wire.ended) {
+    if (c->channel.ended) {
         connection_dispose(c);
         return;
     }
-    wire_shutdown(&c->wire);
+    channel_shutdown(&c->channel);
     enter_phase(c, PHASE_CLOSING, LINGER_MS);
 }
 
@@ -108,17 +108,17 @@ static void end_exchange(struct connection *c)
 void connection_finish(struct connection *c)
 {
     end_exchange(c);
-    if (c->wire.fd < 0) {
+    if (c->channel.fd < 0) {
         connection_dispose(c);
         return;
     }
-    if (c->charged_bytes > wire_queued(&c->wire))
+    if (c->charged_bytes > channel_queued(&c->channel))
         settle_budget(c);
 
     if (!c->exchange.keep_alive || c->server->draining) {
         enter_phase(c, PHASE_CLOSING, 0);
-        wire_resume(&c->wire);
-        if (wire_queued(&c->wire) == 0)
+        channel_resume(&c->channel);
+        if (channel_queued(&c->channel) == 0)
             linger(c);
     } else if (c->exchange.received) {
         await_next_request(c);
@@ -129,7 +129,7 @@ PRINTF(4, 5)
 static void refuse(struct connection *c, int status, const char *code, const char *format, ...)
 {
     if (c->exchange.finished) {
-        wire_fail(&c->wire, EPROTO);
+        channel_fail(&c->channel, EPROTO);
         enter_phase(c, PHASE_CLOSING, LINGER_MS);
         return;
     }
@@ -247,7 +247,7 @@ static int on_headers_complete(llhttp_t *parser)
 
     static const char go_on[] = "HTTP/1.1 100 Continue\r\n\r\n";
     if (expects && !exchange->http10)
-        wire_write(&c->wire, go_on, sizeof(go_on) - 1);
+        channel_write(&c->channel, go_on, sizeof(go_on) - 1);
     return 0;
 }
 
@@ -295,17 +295,17 @@ static void dispatch(struct connection *c)
     c->request.body = c->body.len > 0 ? c->body.data : no_body;
     c->request.body_len = c->body.len;
     enter_phase(c, PHASE_HANDLING, 0);
-    wire_pause(&c->wire);
+    channel_pause(&c->channel);
     c->server->hooks->handle(&c->request);
 }
 
-static void on_input(struct wire *wire)
+static void on_input(struct channel *channel)
 {
-    struct connection *c = connection_of_wire(wire);
+    struct connection *c = connection_of_channel(channel);
     struct http_server *server = c->server;
 
     if (c->phase == PHASE_CLOSING) {
-        wire_consume(wire, wire->input_len);
+        channel_consume(channel, channel->input_len);
         return;
     }
     if (c->phase == PHASE_IDLE) {
@@ -315,11 +315,11 @@ static void on_input(struct wire *wire)
     }
 
     size_t used;
-    int r =
-        head_parse(&c->parser, wire->input, wire->input_len, server->limits.header_bytes, &used);
+    int r = head_parse(&c->parser, channel->input, channel->input_len, server->limits.header_bytes,
+                       &used);
     if (c->phase == PHASE_CLOSING)
         return;
-    wire_consume(wire, used);
+    channel_consume(channel, used);
 
     if (r == -EMSGSIZE)
         refuse(c, 431, "headers_too_large",
@@ -337,14 +337,14 @@ static void on_input(struct wire *wire)
         dispatch(c);
 }
 
-static void on_sent(struct wire *wire, bool progress)
+static void on_sent(struct channel *channel, bool progress)
 {
-    struct connection *c = connection_of_wire(wire);
+    struct connection *c = connection_of_channel(channel);
     bool within_budget = settle_budget(c);
 
-    if (wire_queued(wire) > 0) {
+    if (channel_queued(channel) > 0) {
         if (!within_budget)
-            wire_fail(wire, ENOBUFS);
+            channel_fail(channel, ENOBUFS);
         else if (progress || !c->write_deadline_ms)
             c->write_deadline_ms = clock_now_ms() + c->server->limits.write_timeout_ms;
         return;
@@ -355,7 +355,7 @@ static void on_sent(struct wire *wire, bool progress)
         linger(c);
     } else if (c->phase == PHASE_IDLE) {
         enter_phase(c, PHASE_IDLE, c->server->limits.idle_timeout_ms);
-        wire_resume(wire);
+        channel_resume(channel);
     } else if (c->exchange.congested) {
         c->exchange.congested = false;
         if (c->exchange.on_drain)
@@ -363,26 +363,26 @@ static void on_sent(struct wire *wire, bool progress)
     }
 }
 
-static void on_end(struct wire *wire, int error)
+static void on_end(struct channel *channel, int error)
 {
-    struct connection *c = connection_of_wire(wire);
+    struct connection *c = connection_of_channel(channel);
 
     if (c->phase == PHASE_HANDLING) {
-        wire_close(wire);
+        channel_close(channel);
         settle_budget(c);
         c->write_deadline_ms = 0;
         if (c->exchange.on_close)
             c->exchange.on_close(c->exchange.watcher);
-    } else if (error == 0 && wire_queued(wire) > 0) {
+    } else if (error == 0 && channel_queued(channel) > 0) {
         enter_phase(c, PHASE_CLOSING, 0);
     } else {
         connection_dispose(c);
     }
 }
 
-static void release(struct wire *wire)
+static void release(struct channel *channel)
 {
-    struct connection *c = connection_of_wire(wire);
+    struct connection *c = connection_of_channel(channel);
     c->server->hooks->close(&c->request);
     head_done(&c->head);
     buf_done(&c->body);
@@ -392,7 +392,7 @@ static void release(struct wire *wire)
 
 int connection_new(struct http_server *server, int fd, SSL *tls, bool local)
 {
-    static const struct wire_ops ops = {
+    static const struct channel_ops ops = {
         .on_input = on_input,
         .on_sent = on_sent,
         .on_end = on_end,
@@ -405,7 +405,7 @@ int connection_new(struct http_server *server, int fd, SSL *tls, bool local)
         close(fd);
         return -ENOMEM;
     }
-    if (wire_open(&c->wire, server->base, fd, tls, &ops) < 0) {
+    if (channel_open(&c->channel, server->base, fd, tls, &ops) < 0) {
         free(c);
         return -ENOMEM;
     }
@@ -428,7 +428,7 @@ void connection_dispose(struct connection *c)
     TAILQ_REMOVE(&c->server->connections, c, link);
     c->server->connection_count--;
     c->phase = PHASE_CLOSING;
-    wire_dispose(&c->wire);
+    channel_dispose(&c->channel);
 }
 
 static void miss_read_deadline(struct connection *c)
@@ -442,8 +442,8 @@ static void miss_read_deadline(struct connection *c)
         refuse(c, 408, "request_timeout",
                "the request body took longer than %g s (BULKHEAD_BODY_TIMEOUT)",
                (double)limits->body_timeout_ms / 1000);
-    else if (wire_queued(&c->wire) == 0)
-        wire_fail(&c->wire, ETIMEDOUT);
+    else if (channel_queued(&c->channel) == 0)
+        channel_fail(&c->channel, ETIMEDOUT);
 }
 
 void connection_tick(struct connection *c, uint64_t now_ms)
@@ -451,13 +451,13 @@ void connection_tick(struct connection *c, uint64_t now_ms)
     static const char comment[] = ": keep-alive\n\n";
     uint64_t quiet_ms = c->server->limits.sse_keepalive_ms;
 
-    if (c->wire.fd < 0 || c->wire.error)
+    if (c->channel.fd < 0 || c->channel.error)
         return;
     if (c->write_deadline_ms && now_ms >= c->write_deadline_ms)
-        wire_fail(&c->wire, ETIMEDOUT);
+        channel_fail(&c->channel, ETIMEDOUT);
     else if (c->read_deadline_ms && now_ms >= c->read_deadline_ms)
         miss_read_deadline(c);
     else if (c->phase == PHASE_HANDLING && c->exchange.sse && quiet_ms &&
-             now_ms >= c->exchange.last_write_ms + quiet_ms && wire_queued(&c->wire) == 0)
+             now_ms >= c->exchange.last_write_ms + quiet_ms && channel_queued(&c->channel) == 0)
         http_stream_write(&c->request, comment, sizeof(comment) - 1);
 }

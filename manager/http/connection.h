@@ -3,9 +3,9 @@
 
 #include <sys/queue.h>
 
+#include "manager/http/channel.h"
 #include "manager/http/head.h"
 #include "manager/http/server.h"
-#include "manager/http/wire.h"
 
 enum {
     SERVER_LISTENERS_MAX = 2
@@ -34,7 +34,7 @@ struct exchange {
 };
 
 struct connection {
-    struct wire wire;
+    struct channel channel;
     struct http_request request;
     struct http_server *server;
     TAILQ_ENTRY(connection) link;
@@ -42,7 +42,7 @@ struct connection {
     llhttp_t parser;
     struct head head;
     struct buf body;
-    struct buf reply_fields; /* added by the handler, in wire form */
+    struct buf reply_fields; /* added by the handler, as they are sent */
     enum connection_phase phase;
     struct exchange exchange;
 

@@ -108,16 +108,16 @@ int head_parse(llhttp_t *parser, const char *data, size_t len, size_t limit, siz
 {
     struct head *head = parser->data;
     if (!head->complete) {
-        if (len > limit - head->wire_bytes)
-            len = limit - head->wire_bytes;
-        head->wire_bytes += len;
+        if (len > limit - head->fed_bytes)
+            len = limit - head->fed_bytes;
+        head->fed_bytes += len;
     }
 
     llhttp_errno_t result = llhttp_execute(parser, data, len);
     *ret_used = result == HPE_PAUSED ? (size_t)(llhttp_get_error_pos(parser) - data) : len;
     if (result != HPE_OK && result != HPE_PAUSED)
         return head->too_many ? -E2BIG : -EBADMSG;
-    return !head->complete && head->wire_bytes == limit ? -EMSGSIZE : 0;
+    return !head->complete && head->fed_bytes == limit ? -EMSGSIZE : 0;
 }
 
 void head_reset(struct head *head)

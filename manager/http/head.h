@@ -16,9 +16,9 @@ struct head {
     struct http_field *fields;
     size_t count, capacity;
     size_t target_len;
-    size_t wire_bytes; /* how much of the head has been fed to the parser */
-    size_t mark;       /* where in `text` the current piece began */
-    bool complete;     /* what comes now are trailers, which are dropped */
+    size_t fed_bytes; /* how much of the head has been fed to the parser */
+    size_t mark;      /* where in `text` the current piece began */
+    bool complete;    /* what comes now are trailers, which are dropped */
     bool too_many;
 };
 

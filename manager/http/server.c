@@ -47,7 +47,7 @@ static bool make_room(struct http_server *server)
 {
     struct connection *c;
     TAILQ_FOREACH(c, &server->connections, link) {
-        if (!c->exchange.admitted && wire_queued(&c->wire) == 0) {
+        if (!c->exchange.admitted && channel_queued(&c->channel) == 0) {
             connection_dispose(c);
             return true;
         }
@@ -245,7 +245,7 @@ void http_server_free(struct http_server *server)
  * client cannot know to be safe to repeat. */
 static bool is_between_requests(const struct connection *c)
 {
-    return c->phase == PHASE_IDLE && c->head.text.data && wire_queued(&c->wire) == 0;
+    return c->phase == PHASE_IDLE && c->head.text.data && channel_queued(&c->channel) == 0;
 }
 
 void http_server_drain(struct http_server *server)
@@ -256,7 +256,7 @@ void http_server_drain(struct http_server *server)
     struct connection *c;
     TAILQ_FOREACH(c, &server->connections, link)
         if (is_between_requests(c))
-            wire_fail(&c->wire, ESHUTDOWN);
+            channel_fail(&c->channel, ESHUTDOWN);
 }
 
 size_t http_server_busy(const struct http_server *server)
@@ -265,10 +265,10 @@ size_t http_server_busy(const struct http_server *server)
     const struct connection *c;
     TAILQ_FOREACH(c, &server->connections, link) {
         if (c->phase == PHASE_HANDLING)
-            busy +=
-                c->wire.fd >= 0 && !(c->exchange.streaming && c->request.method == HTTP_METHOD_GET);
+            busy += c->channel.fd >= 0 &&
+                    !(c->exchange.streaming && c->request.method == HTTP_METHOD_GET);
         else if (c->phase == PHASE_CLOSING)
-            busy += wire_queued(&c->wire) > 0;
+            busy += channel_queued(&c->channel) > 0;
         else
             busy += !is_between_requests(c);
     }
@@ -282,5 +282,5 @@ void http_server_disconnect(struct http_server *server,
     struct connection *c;
     TAILQ_FOREACH(c, &server->connections, link)
         if (c->exchange.admitted && match(&c->request, arg))
-            wire_fail(&c->wire, EACCES);
+            channel_fail(&c->channel, EACCES);
 }

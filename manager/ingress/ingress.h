@@ -6,6 +6,6 @@
 
 struct manager;
 
-/* Adds the routes. Goes after the instances, and stops before them. */
+/* Adds the routes. Stopping answers the requests that still wait. */
 MUST_USE int ingress_start(struct manager *manager, struct error *err);
 void ingress_stop(struct manager *manager);

@@ -68,7 +68,7 @@ static bool has_plain_method(const struct rpc_message *message)
     return true;
 }
 
-static void judge_call(const struct instance *instance, const struct rpc_message *message,
+static void judge_call(struct instance *instance, const struct rpc_message *message,
                        struct verdict *verdict)
 {
     const struct spec_tools *tools = &instance->spec.tools;
@@ -84,8 +84,8 @@ static void judge_call(const struct instance *instance, const struct rpc_message
              name);
 }
 
-static void judge(const struct instance *instance, const struct http_request *http,
-                  struct span value, struct rpc_message *message, struct verdict *verdict)
+static void judge(struct instance *instance, const struct http_request *http, struct span value,
+                  struct rpc_message *message, struct verdict *verdict)
 {
     const char *problem;
 
@@ -100,7 +100,7 @@ static void judge(const struct instance *instance, const struct http_request *ht
         judge_call(instance, message, verdict);
 }
 
-static void record_denial(const struct instance *instance, const struct api_request *req,
+static void record_denial(struct instance *instance, const struct api_request *req,
                           const struct rpc_message *message)
 {
     audit_call_end(audit_call_begin(req, instance, message), AUDIT_DENIED, NULL, 0);
@@ -114,8 +114,7 @@ static void send_errors(struct api_request *req, int status, const struct buf *e
         http_respond(req->http, status, "application/json", errors->data, errors->len);
 }
 
-static bool refuse_body(const struct instance *instance, struct api_request *req,
-                        const char *reason)
+static bool refuse_body(struct instance *instance, struct api_request *req, const char *reason)
 {
     AUTO_BUF struct buf error = { 0 };
     emit_error(&error, (struct span){ 0 }, RPC_PARSE_ERROR, reason, (struct span){ 0 });
@@ -137,8 +136,7 @@ static int status_for(const struct api_request *req, const struct verdict *verdi
     return streamable && has_id ? 200 : 403;
 }
 
-static bool admit_message(const struct instance *instance, struct api_request *req,
-                          struct span value)
+static bool admit_message(struct instance *instance, struct api_request *req, struct span value)
 {
     struct rpc_message message;
     struct verdict verdict;
@@ -154,8 +152,8 @@ static bool admit_message(const struct instance *instance, struct api_request *r
     return false;
 }
 
-static void refuse_batch(const struct instance *instance, struct api_request *req,
-                         struct span batch, const struct verdict *first)
+static void refuse_batch(struct instance *instance, struct api_request *req, struct span batch,
+                         const struct verdict *first)
 {
     AUTO_BUF struct buf errors = { 0 };
     struct scan_cursor cursor = scan_enter(batch);
@@ -180,7 +178,7 @@ static void refuse_batch(const struct instance *instance, struct api_request *re
     send_errors(req, status_for(req, first, has_id), &errors);
 }
 
-static bool admit_batch(const struct instance *instance, struct api_request *req, struct span batch)
+static bool admit_batch(struct instance *instance, struct api_request *req, struct span batch)
 {
     struct scan_cursor cursor = scan_enter(batch);
     struct verdict verdict = { 0 };

@@ -1,0 +1,1 @@
+manager_sources += files('api.c', 'auth.c', 'caps.c', 'cors.c', 'origin.c', 'reply.c', 'router.c')

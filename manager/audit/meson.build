@@ -1,0 +1,1 @@
+manager_sources += files('audit.c', 'journal.c', 'reader.c', 'record.c')

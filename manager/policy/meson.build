@@ -1,0 +1,1 @@
+manager_sources += files('admit.c', 'approval.c', 'pins.c', 'policy.c', 'rules.c')
