@@ -4,6 +4,5 @@ manager_sources += files(
   'route.c', 'rpc.c', 'scan.c', 'serve.c', 'session.c', 'tasks.c', 'translate.c', 'wire.c',
 )
 
-if fs.exists('proxy/meson.build')
-  subdir('proxy')
-endif
+unit_tests += 'scan'
+fuzzers += 'scan'

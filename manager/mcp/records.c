@@ -51,6 +51,7 @@ int mcp_start(struct manager *manager, struct error *err)
     store_batch_add(batch,
                     "DELETE FROM mcp_records WHERE instance_key NOT IN (SELECT key FROM instances)",
                     { 0 });
+    store_batch_relax(batch);
     if (store_commit(manager->store, batch, NULL, NULL, err) < 0 ||
         store_read(manager->store,
                    "SELECT instance_key, name, body FROM mcp_records "
@@ -80,6 +81,7 @@ static void commit(struct bridge *bridge, struct store_batch *batch)
 {
     struct error err = { 0 };
 
+    store_batch_relax(batch);
     if (store_commit(bridge->instance->manager->store, batch, NULL, NULL, &err) < 0)
         log_write(LOG_LEVEL_WARN, NULL, bridge->instance->id, "save an MCP session: %s", err.text);
 }
@@ -116,6 +118,7 @@ void records_acknowledge(struct bridge *bridge, struct api_request *req)
     struct store_batch *batch = store_batch_new();
     struct error err = { 0 };
 
+    store_batch_relax(batch);
     if (store_commit(bridge->instance->manager->store, batch, on_stored, req, &err) < 0)
         on_stored(0, NULL, req);
 }

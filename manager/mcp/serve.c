@@ -280,7 +280,7 @@ static void get_sse(struct bridge *bridge, struct api_request *req)
         return;
     session->over_sse = true;
 
-    buf_add(&endpoint, req->http->path, strlen(req->http->path) - strlen(req->rest));
+    api_add_prefix(req, &endpoint);
     buf_addf(&endpoint, "/message?sessionId=%s", session->id);
     http_sse_begin(req->http);
     http_sse_send(req->http, "endpoint", session->id, buf_str(&endpoint), endpoint.len);

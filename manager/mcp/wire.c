@@ -9,14 +9,6 @@
 #define READ_BYTES (64 * KIB)
 /* The most that a pipe can be made to hold. */
 #define DRAIN_MAX_BYTES MIB
-#define KEPT_BUFFER_BYTES (16 * KIB)
-
-static void clear(struct buf *buf)
-{
-    if (buf->cap > KEPT_BUFFER_BYTES)
-        buf_done(buf);
-    buf_reset(buf);
-}
 
 static void fail(struct wire *wire)
 {
@@ -31,7 +23,7 @@ static void keep_piece(struct wire *wire, const char *text, size_t len)
         wire->skimming = true;
         wire->skim = (struct scan_skim){ 0 };
         scan_skim(&wire->skim, buf_str(&wire->partial), wire->partial.len);
-        clear(&wire->partial);
+        buf_recycle(&wire->partial);
     }
     if (wire->skimming)
         scan_skim(&wire->skim, text, len);
@@ -66,7 +58,7 @@ static void end_of_line(struct wire *wire, const char *text, size_t len)
     else
         deliver(wire, wire->partial.data, wire->partial.len);
     wire->skimming = false;
-    clear(&wire->partial);
+    buf_recycle(&wire->partial);
 }
 
 /* Returns what read() did, with a negative errno in place of -1. */
@@ -136,7 +128,7 @@ static void on_writable(evutil_socket_t fd, UNUSED short what, void *arg)
 
     wire->output_sent += (size_t)MAX(n, 0);
     if (wire_backlog(wire) == 0) {
-        clear(&wire->output);
+        buf_recycle(&wire->output);
         wire->output_sent = 0;
         wire->flush_due = false;
         return;
@@ -185,7 +177,7 @@ void wire_done(struct wire *wire)
 void wire_end_line(struct wire *wire)
 {
     if (!wire->writable) {
-        clear(&wire->output);
+        buf_recycle(&wire->output);
         wire->output_sent = 0;
         return;
     }

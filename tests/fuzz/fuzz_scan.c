@@ -1,0 +1,110 @@
+/* The scanner agrees with cJSON on what it accepts, and whatever the bridge makes of a message is
+ * JSON again, under the id that it was given. */
+#include "base/str.h"
+#include "manager/mcp/mirror.h"
+#include "manager/mcp/translate.h"
+#include "tests/fuzz/fuzz.h"
+
+#include <cjson/cJSON.h>
+
+#define MAX_DEPTH 64
+#define NEW_ID SPAN_LITERAL("77")
+
+static void compare(struct span value, const cJSON *json)
+{
+    AUTO_FREE char *string = scan_string_dup(value);
+    struct scan_cursor cursor = scan_enter(value);
+    const cJSON *child = json->child;
+
+    REQUIRE((scan_kind(value) == SCAN_STRING) == (bool)cJSON_IsString(json));
+    REQUIRE((scan_kind(value) == SCAN_OBJECT) == (bool)cJSON_IsObject(json));
+    if (string)
+        REQUIRE(streq(string, json->valuestring) && scan_string_is(value, string));
+
+    for (struct span key, item, again; scan_next(&cursor, &key, &item); child = child->next) {
+        AUTO_FREE char *name = scan_string_dup(key);
+        REQUIRE(child && (!name || streq(name, child->string)));
+        REQUIRE(scan_document(item.data, item.len, MAX_DEPTH, &again) == 0 &&
+                again.len == item.len);
+        compare(item, child);
+    }
+    REQUIRE(!child);
+}
+
+static void check_output(struct buf *out, bool has_id)
+{
+    struct span value;
+
+    REQUIRE(scan_document(out->data, out->len, MAX_DEPTH + 8, &value) == 0);
+    REQUIRE(!has_id || scan_same(scan_get(value, "id"), NEW_ID));
+    buf_reset(out);
+}
+
+static void rewrite_request(struct buf *out, const struct rpc_message *request)
+{
+    static const struct http_field fields[] = { { "Mcp-Param-A", "=?base64?eA==?=", 11, 15 } };
+    const struct http_headers headers = { fields, ARRAY_LEN(fields) };
+    const struct request_names names = { NEW_ID, NEW_ID };
+    char name[MIRROR_NAME_SIZE];
+
+    REQUIRE(mirror_check_request(&headers, request));
+    mirror_check_arguments(&headers, request->params, request->arguments, name);
+    emit_replaced2(out, request->text, request->id, NEW_ID, request->progress_token, NEW_ID);
+    check_output(out, true);
+    translate_request_to_legacy(out, request, &names);
+    check_output(out, true);
+    translate_request_to_modern(out, request, &names, request->params, 1);
+    check_output(out, true);
+}
+
+static void rewrite_response(struct buf *out, const struct rpc_message *response)
+{
+    static const enum rpc_method methods[] = { RPC_TOOLS_CALL, RPC_TOOLS_LIST, RPC_RESOURCES_READ };
+
+    for (size_t i = 0; i < ARRAY_LEN(methods); i++) {
+        translate_response_to_legacy(out, response, NEW_ID, methods[i]);
+        check_output(out, true);
+        translate_response_to_modern(out, response, NEW_ID, methods[i], response->id);
+        check_output(out, true);
+    }
+    translate_discovery(out, NEW_ID, response->result);
+    check_output(out, true);
+    translate_handshake(out, response->result, REVISION_UNKNOWN);
+    check_output(out, false);
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
+{
+    const char *text = (const char *)data, *problem;
+    struct scan_skim whole = { 0 }, halves = { 0 };
+    AUTO_BUF struct buf out = { 0 };
+    struct rpc_message message;
+    struct span value;
+
+    if (size == 0)
+        return 0;
+    scan_skim(&whole, text, size);
+    scan_skim(&halves, text, size / 2);
+    scan_skim(&halves, text + size / 2, size - size / 2);
+    REQUIRE(whole.id == halves.id && whole.has_outcome == halves.has_outcome);
+
+    if (scan_document(text, size, MAX_DEPTH, &value) < 0)
+        return 0;
+    /* cJSON refuses lone surrogates and very long numbers, which are valid JSON. */
+    cJSON *json = cJSON_ParseWithLength(value.data, value.len);
+    if (json && (scan_kind(value) != SCAN_NUMBER))
+        compare(value, json);
+    cJSON_Delete(json);
+
+    if (rpc_parse(value, &message, &problem) < 0)
+        return 0;
+    if (message.kind == RPC_REQUEST) {
+        rewrite_request(&out, &message);
+    } else if (message.kind == RPC_RESPONSE) {
+        rewrite_response(&out, &message);
+    } else {
+        translate_notice(&out, &message, size % 2 ? NEW_ID : (struct span){ 0 });
+        check_output(&out, false);
+    }
+    return 0;
+}
