@@ -15,10 +15,6 @@ drafting_dep = declare_dependency(
 )
 test_deps += drafting_dep
 
-if not is_variable('llhttp_dep')
-  subdir_done()
-endif
-
 # The launcher is this same program, cloned for every launch, so it links as little as it can.
 cli_deps = [drafting_dep, settings_dep, runtime_dep, llhttp_dep]
 
