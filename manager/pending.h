@@ -7,11 +7,5 @@
     int name##_start(struct manager *manager, struct error *err); \
     void name##_stop(struct manager *manager);
 
-PENDING_MODULE(agentarea)
 PENDING_MODULE(backup)
 PENDING_MODULE(egress_reports)
-PENDING_MODULE(openapi)
-PENDING_MODULE(events)
-PENDING_MODULE(postgres)
-struct instance;
-void events_status(struct instance *instance);

@@ -103,7 +103,7 @@ const struct setting settings_table[] = {
     { "BULKHEAD_UVX_IMAGE", FIELD(uvx_image), SETTING_TEXT, "astral/uv:python3.12-bookworm-slim",
       "Image for uvx where the host has none" },
     { "BULKHEAD_REGISTRIES", FIELD(registries), SETTING_LIST, NULL,
-      "The only registries to pull from, which may be private; by default any public one" },
+      "The only registries to pull from, which may be private; * or unset for any public one" },
     { "BULKHEAD_INSECURE_REGISTRIES", FIELD(insecure_registries), SETTING_LIST, NULL,
       "Registries that may use plain HTTP" },
     { "BULKHEAD_REGISTRY_CA", FIELD(registry_ca), SETTING_PATH, NULL,

@@ -5,6 +5,7 @@
 #include "base/random.h"
 #include "base/str.h"
 #include "base/units.h"
+#include "manager/events/events.h"
 #include "manager/exec/exec.h"
 #include "manager/image/image.h"
 #include "manager/instance/log.h"
@@ -15,7 +16,6 @@
 #include "manager/mcp/bridge.h"
 #include "manager/mcp/proxy/proxy.h"
 #include "manager/package/package.h"
-#include "manager/pending.h"
 #include "manager/workspace/workspace.h"
 
 #include <stdio.h>

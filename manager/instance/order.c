@@ -301,8 +301,10 @@ static void reject(struct job *job)
 {
     AUTO_FREE char *faults = strv_join(&job->validation.faults.errors, "; ");
 
-    if (job->made_instance)
+    if (job->made_instance) {
+        lifecycle_set_state(job->instance, INSTANCE_DELETED);
         registry_remove(job->instance);
+    }
     job->rejected = true;
     refuse(job, EINVAL, "%s", faults ?: "out of memory");
 }

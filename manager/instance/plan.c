@@ -230,6 +230,8 @@ int plan_launch(struct instance *instance, const struct strv *environment, const
     const struct sandbox_command command = {
         .argv = (const char *const *)plan.argv.items,
         .env = (const char *const *)plan.env.items,
+        .toolchain = instance->package ? spec->entrypoint.items[0] : NULL,
+        .path_prefix = instance->package ? package_bin_dir(instance->package) : NULL,
     };
     bool http = instance->transport == SPEC_TRANSPORT_HTTP;
     return sandbox_create(instance->manager, &plan.config, &command,
