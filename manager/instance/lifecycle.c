@@ -17,9 +17,9 @@
 #include "manager/mcp/proxy/proxy.h"
 #include "manager/package/package.h"
 #include "manager/workspace/workspace.h"
+#include "runtime/child.h"
 
 #include <stdio.h>
-#include <sys/wait.h>
 
 #define STABLE_MS 10000 /* a run this long ends a series of failures */
 #define CRASH_LOOP_FAILURES 5
@@ -302,15 +302,11 @@ static void on_started(void *userdata)
 static void on_exited(void *userdata, UNUSED struct sandbox_process *process, int status)
 {
     struct instance *instance = userdata;
-    char why[64];
+    char why[CHILD_STATUS_SIZE];
 
     if (instance->lifecycle->then != THEN_UNASKED || instance->lifecycle->serving)
         return;
-    if (WIFSIGNALED(status))
-        snprintf(why, sizeof why, "was killed by SIG%s", sigabbrev_np(WTERMSIG(status)) ?: "RT");
-    else
-        snprintf(why, sizeof why, "exited with status %d", WEXITSTATUS(status));
-    on_lost(instance, status, why);
+    on_lost(instance, status, child_describe_status(status, why));
 }
 
 static void on_ended(void *userdata, enum sandbox_end end, const struct error *cause)
