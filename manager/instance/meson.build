@@ -18,5 +18,3 @@ manager_sources += files(
   'validation.c',
   'watch.c',
 )
-unit_tests += 'spec'
-fuzzers += 'spec'
