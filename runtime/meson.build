@@ -47,3 +47,6 @@ init_program = executable('init',
   dependencies: root_dep, install: true, install_dir: libexec_dir, kwargs: static_program)
 
 test_deps += runtime_dep
+unit_tests += ['sandbox_setup', 'toolchain']
+fuzzers += 'order'
+static_fixtures += 'probe'

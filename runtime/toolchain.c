@@ -210,6 +210,17 @@ static bool find_interpreter(const struct search *search, const char *script, ch
     return word && word[0] == '/' && join("", word, out) && is_program(out);
 }
 
+/* The example server is installed beside us. */
+static bool is_own_dir(const char *dir)
+{
+    char self[PATH_MAX] = "", own_dir[PATH_MAX];
+
+    if (readlink("/proc/self/exe", self, sizeof self - 1) < 0)
+        return false;
+    parent_of(self, own_dir);
+    return streq(dir, own_dir);
+}
+
 static bool find_command(const struct search *search, const char *command, bool any_path, char *out)
 {
     char dir[PATH_MAX];
@@ -220,7 +231,8 @@ static bool find_command(const struct search *search, const char *command, bool 
         return false;
     parent_of(out, dir);
     bool in_base = is_in_base(out) && !path_within(out, "/etc");
-    return (any_path || in_base || strv_contains(&search->path, dir)) && is_program(out);
+    return (any_path || in_base || strv_contains(&search->path, dir) || is_own_dir(dir)) &&
+           is_program(out);
 }
 
 static int read_own_path(struct strv *path)

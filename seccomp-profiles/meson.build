@@ -15,3 +15,15 @@ endforeach
 
 seccomp_profiles_dep = declare_dependency(
   link_with: static_library('seccomp_profiles', seccomp_sources, dependencies: root_dep))
+
+if get_option('tests')
+  both = []
+  foreach arch : ['x86_64', 'aarch64']
+    both += custom_target(input: 'default.json', output: arch + '.c',
+      command: [seccomp_compiler, '@INPUT@', arch, 'seccomp_profile_' + arch, '@OUTPUT@'])
+  endforeach
+  test_deps += declare_dependency(
+    link_with: static_library('seccomp_both', both, dependencies: root_dep),
+    dependencies: dependency('libseccomp'))
+  unit_tests += 'seccomp'
+endif

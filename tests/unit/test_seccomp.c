@@ -1,0 +1,123 @@
+/* Runs the compiled filters of both architectures in an interpreter, since a machine has one. */
+#include "tests/unit/support.h"
+
+#include "seccomp-profiles/profiles.h"
+
+#include <linux/seccomp.h>
+#include <sched.h>
+#include <seccomp.h>
+#include <sys/socket.h>
+
+extern const struct sock_fprog seccomp_profile_x86_64, seccomp_profile_aarch64;
+
+#define ALLOWED SECCOMP_RET_ALLOW
+#define REFUSED(code) (SECCOMP_RET_ERRNO | (code))
+#define HIGH (UINT64_C(1) << 32)
+
+static uint32_t evaluate(const struct sock_fprog *filter, const struct seccomp_data *data)
+{
+    uint32_t a = 0;
+
+    for (size_t at = 0; at < filter->len; at++) {
+        const struct sock_filter *op = &filter->filter[at];
+        if (op->code == (BPF_RET | BPF_K))
+            return op->k;
+        if (op->code == (BPF_LD | BPF_W | BPF_ABS))
+            memcpy(&a, (const char *)data + op->k, sizeof a);
+        else if (op->code == (BPF_ALU | BPF_AND | BPF_K))
+            a &= op->k;
+        else if (op->code == (BPF_JMP | BPF_JA))
+            at += op->k;
+        else if (op->code == (BPF_JMP | BPF_JEQ | BPF_K))
+            at += a == op->k ? op->jt : op->jf;
+        else if (op->code == (BPF_JMP | BPF_JGT | BPF_K))
+            at += a > op->k ? op->jt : op->jf;
+        else if (op->code == (BPF_JMP | BPF_JGE | BPF_K))
+            at += a >= op->k ? op->jt : op->jf;
+        else
+            fail_msg("unknown instruction %#x", op->code);
+    }
+    fail_msg("the filter ends without a verdict");
+    return 0;
+}
+
+static void check_profile(const struct sock_fprog *filter, uint32_t arch)
+{
+    static const struct {
+        const char *call;
+        uint64_t args[3];
+        uint32_t want;
+    } cases[] = {
+        { "read", { 0 }, ALLOWED },
+        { "execveat", { 0 }, ALLOWED },
+        { "epoll_pwait", { 0 }, ALLOWED },
+        { "clone", { CLONE_VM | CLONE_THREAD | CLONE_SIGHAND }, ALLOWED },
+        { "clone", { CLONE_NEWUSER }, REFUSED(EPERM) },
+        { "clone", { CLONE_VM | CLONE_NEWNET | HIGH }, REFUSED(EPERM) },
+        { "clone3", { 0 }, REFUSED(ENOSYS) },
+        { "unshare", { CLONE_FILES }, ALLOWED },
+        { "unshare", { CLONE_FILES | CLONE_NEWNS }, REFUSED(EPERM) },
+        { "ioctl", { 0, 0x541b }, ALLOWED },
+        { "ioctl", { 0, 0x5412 }, REFUSED(EPERM) },
+        { "ioctl", { 0, 0x5412 | HIGH }, REFUSED(EPERM) },
+        { "socket", { AF_INET6 }, ALLOWED },
+        { "socket", { AF_NETLINK, 0, 0 }, ALLOWED },
+        { "socket", { AF_NETLINK, 0, 12 }, REFUSED(EAFNOSUPPORT) },
+        { "socket", { AF_ALG }, REFUSED(EAFNOSUPPORT) },
+        { "socket", { AF_VSOCK }, REFUSED(EAFNOSUPPORT) },
+        { "socketpair", { AF_TIPC }, REFUSED(EAFNOSUPPORT) },
+        { "fallocate", { 0 }, REFUSED(EOPNOTSUPP) },
+        { "mount", { 0 }, REFUSED(EPERM) },
+        { "bpf", { 0 }, REFUSED(EPERM) },
+        { "io_uring_setup", { 0 }, REFUSED(ENOSYS) },
+        { "init_module", { 0 }, REFUSED(ENOSYS) },
+    };
+
+    for (size_t i = 0; i < ARRAY_LEN(cases); i++) {
+        const struct seccomp_data data = {
+            .nr = seccomp_syscall_resolve_name_arch(arch, cases[i].call),
+            .arch = arch,
+            .args = { cases[i].args[0], cases[i].args[1], cases[i].args[2] },
+        };
+        uint32_t got = evaluate(filter, &data);
+        if (data.nr < 0 || got != cases[i].want)
+            fail_msg("row %zu, %s: got %#x, want %#x", i, cases[i].call, got, cases[i].want);
+    }
+}
+
+static void test_x86_64(UNUSED void **state)
+{
+    const struct seccomp_data i386 = { .nr = 20, .arch = SCMP_ARCH_X86 };
+    const struct seccomp_data x32 = { .nr = 0x40000027, .arch = SCMP_ARCH_X86_64 };
+
+    check_profile(&seccomp_profile_x86_64, SCMP_ARCH_X86_64);
+    assert_int_equal(evaluate(&seccomp_profile_x86_64, &i386), SECCOMP_RET_KILL_PROCESS);
+    assert_int_equal(evaluate(&seccomp_profile_x86_64, &x32), SECCOMP_RET_KILL_PROCESS);
+}
+
+static void test_aarch64(UNUSED void **state)
+{
+    const struct seccomp_data arm = { .nr = 20, .arch = SCMP_ARCH_ARM };
+
+    check_profile(&seccomp_profile_aarch64, SCMP_ARCH_AARCH64);
+    assert_int_equal(evaluate(&seccomp_profile_aarch64, &arm), SECCOMP_RET_KILL_PROCESS);
+}
+
+static void test_the_manager_keeps_what_is_not_named(UNUSED void **state)
+{
+    struct seccomp_data data = { .nr = SCMP_SYS(execveat), .arch = seccomp_arch_native() };
+
+    assert_int_equal(evaluate(&seccomp_profile_manager, &data), ALLOWED);
+    data.nr = SCMP_SYS(process_vm_writev);
+    assert_int_equal(evaluate(&seccomp_profile_manager, &data), REFUSED(EPERM));
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(test_x86_64),
+        cmocka_unit_test(test_aarch64),
+        cmocka_unit_test(test_the_manager_keeps_what_is_not_named),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
