@@ -47,3 +47,5 @@ gateway_program = executable('gateway', 'gateway/main.c', dependencies: gateway_
   install: true, install_dir: libexec_dir)
 
 test_deps += gateway_dep
+unit_tests += ['egress', 'gateway']
+fuzzers += ['dns', 'egress']

@@ -1,0 +1,1 @@
+manager_sources += files('reports.c')

@@ -1,0 +1,5 @@
+manager_sources += files('mirror.c', 'package.c', 'recipe.c', 'shelf.c', 'step.c')
+
+install_script = fs.read('install.sh').replace('\\', '\\\\').replace('"', '\\"').replace('\n', '\\n')
+configure_file(output: 'install_script.h', configuration: {'INSTALL_SCRIPT': '"' + install_script + '"'})
+unit_tests += 'package'
