@@ -1,0 +1,115 @@
+"""The official conformance suite, clients and Inspector, through the bridge."""
+
+import json
+import re
+
+import pytest
+
+from harness import FIXTURES, NODE_MODULES, TESTS, give, python_spec, require_tool, run
+
+SUITE = NODE_MODULES / "conformance-next"
+
+
+@pytest.fixture(scope="module")
+def host(make_module_daemon):
+    # The conformance suite sends no token.
+    return make_module_daemon(BULKHEAD_AUTH="none", BULKHEAD_HOST_MOUNTS=TESTS.parent)
+
+
+def sdk_spec(era):
+    mounts = [{"source": str(path), "target": str(path)} for path in (NODE_MODULES, FIXTURES)]
+    return {
+        "type": "command",
+        "command": "node",
+        "args": [str(FIXTURES / "sdk_server.mjs"), era],
+        "mounts": mounts,
+    }
+
+
+def required_scenarios(revision):
+    text = (SUITE / f"requirements/{revision}.yaml").read_text()
+    return re.search(r"^server:\n((?:  - .*\n)+)", text, re.M)[1].split()[1::2]
+
+
+@pytest.mark.parametrize(
+    "revision, count, unscored",
+    [
+        ("2025-11-25", 30, ["server-session-lifecycle"]),
+        ("2026-07-28", 37, ["http-header-validation", "http-custom-header-server-validation"]),
+    ],
+)
+def test_conformance(host, scratch, revision, count, unscored):
+    instance = host.create(python_spec(FIXTURES / "conformance_server.py"))
+    suite = run(
+        [
+            require_tool("node"),
+            SUITE / "dist/index.js",
+            "server",
+            "--url",
+            instance.url,
+            "--requirements",
+            revision,
+            "--output-dir",
+            give(scratch),
+        ],
+        check=False,
+    )
+    instance.delete()
+
+    scenarios = required_scenarios(revision)
+    assert len(scenarios) == count
+    faults = {}
+    for scenario in scenarios + unscored:
+        [results] = scratch.glob(f"server-{scenario}-20*/checks.json")
+        checks = json.loads(results.read_text())
+        assert any(check["status"] == "SUCCESS" for check in checks), (scenario, checks)
+        faults |= {
+            (scenario, check["id"]): check.get("errorMessage")
+            for check in checks
+            if check["status"] in ("FAILURE", "WARNING")
+        }
+    assert faults == {}
+    assert suite.returncode == 0, suite.stdout[-3000:]
+
+
+@pytest.mark.parametrize("era", ["legacy", "modern", "dual"])
+def test_every_official_client_works_with(host, era):
+    instance = host.create(sdk_spec(era))
+    script = [require_tool("node"), FIXTURES / "sdk_matrix.mjs", f"{host.url}/mcp/{instance.id}"]
+    report = json.loads(run(script, env={"TOKEN": host.token}).stdout)
+    instance.delete()
+
+    assert len(report) == 6
+    for name, seen in report.items():
+        assert seen == {
+            "server": f"sdk-{era}",
+            "version": "2026-07-28" if name in ("v2 auto", "v2 pinned") else "2025-11-25",
+            "tools": ["add"],
+            "sum": "5",
+            "note": "a note",
+            "progress": 1,
+            "errors": [],
+        }, name
+
+
+@pytest.mark.parametrize("transport, path", [("http", "mcp"), ("sse", "sse")])
+def test_the_inspector(host, scratch, transport, path):
+    instance = host.create()
+    called = run(
+        [
+            NODE_MODULES / ".bin/mcp-inspector",
+            "--cli",
+            f"{host.url}/mcp/{instance.id}/{path}",
+            "--transport",
+            transport,
+            "--method",
+            "tools/call",
+            "--tool-name",
+            "add",
+            "--tool-arg",
+            "a=40",
+            "b=2",
+        ],
+        env={"HOME": scratch},
+    )
+    assert json.loads(called.stdout)["content"][0]["text"] == "42"
