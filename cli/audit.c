@@ -56,6 +56,16 @@ static void describe(const cJSON *record, struct buf *line)
         describe_call(record, line);
 }
 
+static void print_text(const cJSON *record)
+{
+    AUTO_BUF struct buf line = { 0 };
+    AUTO_BUF struct buf safe = { 0 };
+
+    describe(record, &line);
+    buf_add_printable(&safe, buf_str(&line), line.len);
+    puts(buf_str(&safe));
+}
+
 struct printer {
     enum {
         AS_TEXT,
@@ -70,7 +80,6 @@ static int print_record(char *text, size_t length, void *context, struct error *
     struct printer *printer = context;
     /* Not the strict parser: a record may quote a client's JSON, repeated keys and all. */
     AUTO_JSON cJSON *record = cJSON_ParseWithLength(text, length);
-    AUTO_BUF struct buf line = { 0 };
 
     if (json_get_u64(record, "v", 0) > RECORD_VERSION)
         return error_say(err, EPROTO, "the audit log has a record from a newer Bulkhead; upgrade");
@@ -79,10 +88,7 @@ static int print_record(char *text, size_t length, void *context, struct error *
     else if (printer->form == AS_LINES)
         puts(text);
     else
-        describe(record, &line);
-
-    if (line.len > 0)
-        output_line(stdout, "%s", line.data);
+        print_text(record);
     return ferror(stdout) ? error_set(err, errno, "write the records") : 0;
 }
 
