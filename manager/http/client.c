@@ -1,7 +1,7 @@
 #include "manager/http/client.h"
 
 #include "base/clock.h"
-#include "manager/http/channel.h"
+#include "manager/http/duplex.h"
 #include "manager/http/head.h"
 
 #include <event2/event.h>
@@ -15,7 +15,7 @@ enum {
 };
 
 struct http_client {
-    struct channel channel;
+    struct duplex duplex;
     struct http_pool *pool;
     TAILQ_ENTRY(http_client) link;
     uint64_t idle_since_ms;
@@ -59,7 +59,7 @@ static int on_headers_complete(llhttp_t *parser)
     /* 1 tells the parser that no body follows, whatever the headers say. */
     int verdict = client->bodiless || response.status == 204 || response.status == 304;
     client->hooks->on_head(client->arg, &response);
-    return client->channel.fd < 0 ? -1 : verdict;
+    return client->duplex.fd < 0 ? -1 : verdict;
 }
 
 static int on_body(llhttp_t *parser, const char *data, size_t len)
@@ -67,7 +67,7 @@ static int on_body(llhttp_t *parser, const char *data, size_t len)
     struct http_client *client = CONTAINER_OF(parser, struct http_client, parser);
     if (len > 0)
         client->hooks->on_body(client->arg, data, len);
-    return client->channel.fd < 0 ? -1 : 0;
+    return client->duplex.fd < 0 ? -1 : 0;
 }
 
 static int on_message_complete(llhttp_t *parser)
@@ -103,7 +103,7 @@ static void leave_pool(struct http_client *client)
 static void drop_idle(struct http_client *client)
 {
     leave_pool(client);
-    channel_dispose(&client->channel);
+    duplex_dispose(&client->duplex);
 }
 
 static void arm_expiry(struct http_pool *pool)
@@ -131,26 +131,26 @@ static void end_exchange(struct http_client *client, int result)
 {
     const struct http_client_hooks *hooks = take_ptr(client->hooks);
     struct http_pool *pool = client->pool;
-    struct channel *channel = &client->channel;
+    struct duplex *duplex = &client->duplex;
     void *arg = client->arg;
 
     /* Bytes left over on either side would be taken for a part of the next exchange. */
-    if (result == 0 && client->keep_alive && !channel->ended && channel->input_len == 0 &&
-        channel_queued(channel) == 0 && pool->idle_count < IDLE_MAX) {
+    if (result == 0 && client->keep_alive && !duplex->ended && duplex->input_len == 0 &&
+        duplex_queued(duplex) == 0 && pool->idle_count < IDLE_MAX) {
         client->idle_since_ms = clock_now_ms();
         TAILQ_INSERT_HEAD(&pool->idle, client, link);
         pool->idle_count++;
-        channel_resume(channel);
+        duplex_resume(duplex);
         arm_expiry(pool);
     } else {
-        channel_dispose(channel);
+        duplex_dispose(duplex);
     }
     hooks->on_done(arg, result);
 }
 
-static void on_input(struct channel *channel)
+static void on_input(struct duplex *duplex)
 {
-    struct http_client *client = CONTAINER_OF(channel, struct http_client, channel);
+    struct http_client *client = CONTAINER_OF(duplex, struct http_client, duplex);
     if (!client->hooks) {
         drop_idle(client);
         return;
@@ -158,11 +158,11 @@ static void on_input(struct channel *channel)
 
     size_t used;
     client->answered = true;
-    int r = head_parse(&client->parser, channel->input, channel->input_len,
+    int r = head_parse(&client->parser, duplex->input, duplex->input_len,
                        client->pool->max_head_bytes, &used);
-    if (channel->fd < 0)
+    if (duplex->fd < 0)
         return;
-    channel_consume(channel, used);
+    duplex_consume(duplex, used);
 
     if (r < 0)
         end_exchange(client, r == -EBADMSG ? r : -EMSGSIZE);
@@ -172,13 +172,13 @@ static void on_input(struct channel *channel)
         end_exchange(client, 0);
 }
 
-static void on_sent(UNUSED struct channel *channel, UNUSED bool progress)
+static void on_sent(UNUSED struct duplex *duplex, UNUSED bool progress)
 {
 }
 
-static void on_end(struct channel *channel, int error)
+static void on_end(struct duplex *duplex, int error)
 {
-    struct http_client *client = CONTAINER_OF(channel, struct http_client, channel);
+    struct http_client *client = CONTAINER_OF(duplex, struct http_client, duplex);
     if (!client->hooks) {
         drop_idle(client);
         return;
@@ -190,9 +190,9 @@ static void on_end(struct channel *channel, int error)
     end_exchange(client, client->complete ? 0 : client->answered ? -ECONNRESET : -EPIPE);
 }
 
-static void release(struct channel *channel)
+static void release(struct duplex *duplex)
 {
-    struct http_client *client = CONTAINER_OF(channel, struct http_client, channel);
+    struct http_client *client = CONTAINER_OF(duplex, struct http_client, duplex);
     head_done(&client->head);
     free(client);
 }
@@ -232,7 +232,7 @@ struct http_client *http_pool_take(struct http_pool *pool)
 
 struct http_client *http_pool_add(struct http_pool *pool, int fd)
 {
-    static const struct channel_ops ops = {
+    static const struct duplex_ops ops = {
         .on_input = on_input,
         .on_sent = on_sent,
         .on_end = on_end,
@@ -245,7 +245,7 @@ struct http_client *http_pool_add(struct http_pool *pool, int fd)
         return NULL;
     }
     client->pool = pool;
-    return channel_open(&client->channel, pool->base, fd, NULL, &ops) < 0 ? NULL : take_ptr(client);
+    return duplex_open(&client->duplex, pool->base, fd, NULL, &ops) < 0 ? NULL : take_ptr(client);
 }
 
 void http_client_begin(struct http_client *client, enum http_method method,
@@ -260,17 +260,17 @@ void http_client_begin(struct http_client *client, enum http_method method,
 
 void http_client_write(struct http_client *client, const void *data, size_t len)
 {
-    channel_write(&client->channel, data, len);
+    duplex_write(&client->duplex, data, len);
 }
 
 void http_client_pause(struct http_client *client)
 {
-    channel_pause(&client->channel);
+    duplex_pause(&client->duplex);
 }
 
 void http_client_resume(struct http_client *client)
 {
-    channel_resume(&client->channel);
+    duplex_resume(&client->duplex);
 }
 
 void http_client_cancel(struct http_client *client)
@@ -278,6 +278,6 @@ void http_client_cancel(struct http_client *client)
     if (!client)
         return;
     /* A request that has not left yet stays unsent. */
-    channel_fail(&client->channel, ECANCELED);
-    channel_dispose(&client->channel);
+    duplex_fail(&client->duplex, ECANCELED);
+    duplex_dispose(&client->duplex);
 }

@@ -22,9 +22,9 @@ static struct connection *connection_of_parser(const llhttp_t *parser)
     return (struct connection *)((uintptr_t)parser - offsetof(struct connection, parser));
 }
 
-static struct connection *connection_of_channel(struct channel *channel)
+static struct connection *connection_of_duplex(struct duplex *duplex)
 {
-    return (struct connection *)channel;
+    return (struct connection *)duplex;
 }
 
 static void enter_phase(struct connection *c, enum connection_phase phase, uint64_t timeout_ms)
@@ -36,7 +36,7 @@ static void enter_phase(struct connection *c, enum connection_phase phase, uint6
 /* Brings the budget up to date. Returns false if this connection has just pushed it over. */
 static bool settle_budget(struct connection *c)
 {
-    size_t held = c->body.len + channel_queued(&c->channel);
+    size_t held = c->body.len + duplex_queued(&c->duplex);
     if (held <= SMALL_BYTES)
         held = 0;
     if (!c->budget || held == c->charged_bytes)
@@ -77,21 +77,21 @@ static void await_request(struct connection *c, uint64_t timeout_ms)
 static void await_next_request(struct connection *c)
 {
     await_request(c, c->server->limits.idle_timeout_ms);
-    if (channel_queued(&c->channel) > HTTP_CONGESTED_BYTES)
-        channel_pause(&c->channel);
+    if (duplex_queued(&c->duplex) > HTTP_CONGESTED_BYTES)
+        duplex_pause(&c->duplex);
     else
-        channel_resume(&c->channel);
+        duplex_resume(&c->duplex);
 }
 
 /* Closing a socket with unread input resets it, and the client may lose our last response. So
  * we only shut down our side, and drop what comes until the client leaves. */
 static void linger(struct connection *c)
 {
-    if (c->channel.ended) {
+    if (c->duplex.ended) {
         connection_dispose(c);
         return;
     }
-    channel_shutdown(&c->channel);
+    duplex_shutdown(&c->duplex);
     enter_phase(c, PHASE_CLOSING, LINGER_MS);
 }
 
@@ -108,17 +108,17 @@ static void end_exchange(struct connection *c)
 void connection_finish(struct connection *c)
 {
     end_exchange(c);
-    if (c->channel.fd < 0) {
+    if (c->duplex.fd < 0) {
         connection_dispose(c);
         return;
     }
-    if (c->charged_bytes > channel_queued(&c->channel))
+    if (c->charged_bytes > duplex_queued(&c->duplex))
         settle_budget(c);
 
     if (!c->exchange.keep_alive || c->server->draining) {
         enter_phase(c, PHASE_CLOSING, 0);
-        channel_resume(&c->channel);
-        if (channel_queued(&c->channel) == 0)
+        duplex_resume(&c->duplex);
+        if (duplex_queued(&c->duplex) == 0)
             linger(c);
     } else if (c->exchange.received) {
         await_next_request(c);
@@ -129,7 +129,7 @@ PRINTF(4, 5)
 static void refuse(struct connection *c, int status, const char *code, const char *format, ...)
 {
     if (c->exchange.finished) {
-        channel_fail(&c->channel, EPROTO);
+        duplex_fail(&c->duplex, EPROTO);
         enter_phase(c, PHASE_CLOSING, LINGER_MS);
         return;
     }
@@ -247,7 +247,7 @@ static int on_headers_complete(llhttp_t *parser)
 
     static const char go_on[] = "HTTP/1.1 100 Continue\r\n\r\n";
     if (expects && !exchange->http10)
-        channel_write(&c->channel, go_on, sizeof(go_on) - 1);
+        duplex_write(&c->duplex, go_on, sizeof(go_on) - 1);
     return 0;
 }
 
@@ -295,17 +295,17 @@ static void dispatch(struct connection *c)
     c->request.body = c->body.len > 0 ? c->body.data : no_body;
     c->request.body_len = c->body.len;
     enter_phase(c, PHASE_HANDLING, 0);
-    channel_pause(&c->channel);
+    duplex_pause(&c->duplex);
     c->server->hooks->handle(&c->request);
 }
 
-static void on_input(struct channel *channel)
+static void on_input(struct duplex *duplex)
 {
-    struct connection *c = connection_of_channel(channel);
+    struct connection *c = connection_of_duplex(duplex);
     struct http_server *server = c->server;
 
     if (c->phase == PHASE_CLOSING) {
-        channel_consume(channel, channel->input_len);
+        duplex_consume(duplex, duplex->input_len);
         return;
     }
     if (c->phase == PHASE_IDLE) {
@@ -315,11 +315,11 @@ static void on_input(struct channel *channel)
     }
 
     size_t used;
-    int r = head_parse(&c->parser, channel->input, channel->input_len, server->limits.header_bytes,
+    int r = head_parse(&c->parser, duplex->input, duplex->input_len, server->limits.header_bytes,
                        &used);
     if (c->phase == PHASE_CLOSING)
         return;
-    channel_consume(channel, used);
+    duplex_consume(duplex, used);
 
     if (r == -EMSGSIZE)
         refuse(c, 431, "headers_too_large",
@@ -337,14 +337,14 @@ static void on_input(struct channel *channel)
         dispatch(c);
 }
 
-static void on_sent(struct channel *channel, bool progress)
+static void on_sent(struct duplex *duplex, bool progress)
 {
-    struct connection *c = connection_of_channel(channel);
+    struct connection *c = connection_of_duplex(duplex);
     bool within_budget = settle_budget(c);
 
-    if (channel_queued(channel) > 0) {
+    if (duplex_queued(duplex) > 0) {
         if (!within_budget)
-            channel_fail(channel, ENOBUFS);
+            duplex_fail(duplex, ENOBUFS);
         else if (progress || !c->write_deadline_ms)
             c->write_deadline_ms = clock_now_ms() + c->server->limits.write_timeout_ms;
         return;
@@ -355,7 +355,7 @@ static void on_sent(struct channel *channel, bool progress)
         linger(c);
     } else if (c->phase == PHASE_IDLE) {
         enter_phase(c, PHASE_IDLE, c->server->limits.idle_timeout_ms);
-        channel_resume(channel);
+        duplex_resume(duplex);
     } else if (c->exchange.congested) {
         c->exchange.congested = false;
         if (c->exchange.on_drain)
@@ -363,26 +363,26 @@ static void on_sent(struct channel *channel, bool progress)
     }
 }
 
-static void on_end(struct channel *channel, int error)
+static void on_end(struct duplex *duplex, int error)
 {
-    struct connection *c = connection_of_channel(channel);
+    struct connection *c = connection_of_duplex(duplex);
 
     if (c->phase == PHASE_HANDLING) {
-        channel_close(channel);
+        duplex_close(duplex);
         settle_budget(c);
         c->write_deadline_ms = 0;
         if (c->exchange.on_close)
             c->exchange.on_close(c->exchange.watcher);
-    } else if (error == 0 && channel_queued(channel) > 0) {
+    } else if (error == 0 && duplex_queued(duplex) > 0) {
         enter_phase(c, PHASE_CLOSING, 0);
     } else {
         connection_dispose(c);
     }
 }
 
-static void release(struct channel *channel)
+static void release(struct duplex *duplex)
 {
-    struct connection *c = connection_of_channel(channel);
+    struct connection *c = connection_of_duplex(duplex);
     c->server->hooks->close(&c->request);
     head_done(&c->head);
     buf_done(&c->body);
@@ -392,7 +392,7 @@ static void release(struct channel *channel)
 
 int connection_new(struct http_server *server, int fd, SSL *tls, bool local)
 {
-    static const struct channel_ops ops = {
+    static const struct duplex_ops ops = {
         .on_input = on_input,
         .on_sent = on_sent,
         .on_end = on_end,
@@ -405,7 +405,7 @@ int connection_new(struct http_server *server, int fd, SSL *tls, bool local)
         close(fd);
         return -ENOMEM;
     }
-    if (channel_open(&c->channel, server->base, fd, tls, &ops) < 0) {
+    if (duplex_open(&c->duplex, server->base, fd, tls, &ops) < 0) {
         free(c);
         return -ENOMEM;
     }
@@ -428,7 +428,7 @@ void connection_dispose(struct connection *c)
     TAILQ_REMOVE(&c->server->connections, c, link);
     c->server->connection_count--;
     c->phase = PHASE_CLOSING;
-    channel_dispose(&c->channel);
+    duplex_dispose(&c->duplex);
 }
 
 static void miss_read_deadline(struct connection *c)
@@ -442,8 +442,8 @@ static void miss_read_deadline(struct connection *c)
         refuse(c, 408, "request_timeout",
                "the request body took longer than %g s (BULKHEAD_BODY_TIMEOUT)",
                (double)limits->body_timeout_ms / 1000);
-    else if (channel_queued(&c->channel) == 0)
-        channel_fail(&c->channel, ETIMEDOUT);
+    else if (duplex_queued(&c->duplex) == 0)
+        duplex_fail(&c->duplex, ETIMEDOUT);
 }
 
 void connection_tick(struct connection *c, uint64_t now_ms)
@@ -451,13 +451,13 @@ void connection_tick(struct connection *c, uint64_t now_ms)
     static const char comment[] = ": keep-alive\n\n";
     uint64_t quiet_ms = c->server->limits.sse_keepalive_ms;
 
-    if (c->channel.fd < 0 || c->channel.error)
+    if (c->duplex.fd < 0 || c->duplex.error)
         return;
     if (c->write_deadline_ms && now_ms >= c->write_deadline_ms)
-        channel_fail(&c->channel, ETIMEDOUT);
+        duplex_fail(&c->duplex, ETIMEDOUT);
     else if (c->read_deadline_ms && now_ms >= c->read_deadline_ms)
         miss_read_deadline(c);
     else if (c->phase == PHASE_HANDLING && c->exchange.sse && quiet_ms &&
-             now_ms >= c->exchange.last_write_ms + quiet_ms && channel_queued(&c->channel) == 0)
+             now_ms >= c->exchange.last_write_ms + quiet_ms && duplex_queued(&c->duplex) == 0)
         http_stream_write(&c->request, comment, sizeof(comment) - 1);
 }

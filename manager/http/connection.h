@@ -3,7 +3,7 @@
 
 #include <sys/queue.h>
 
-#include "manager/http/channel.h"
+#include "manager/http/duplex.h"
 #include "manager/http/head.h"
 #include "manager/http/server.h"
 
@@ -34,7 +34,7 @@ struct exchange {
 };
 
 struct connection {
-    struct channel channel;
+    struct duplex duplex;
     struct http_request request;
     struct http_server *server;
     TAILQ_ENTRY(connection) link;

@@ -138,8 +138,8 @@ static void write_head(struct connection *c, int status, const char *content_typ
     buf_add_str(head, "\r\n");
 
     if (head->failed || c->reply_fields.failed)
-        channel_fail(&c->channel, ENOMEM);
-    channel_write(&c->channel, head->data, head->len);
+        duplex_fail(&c->duplex, ENOMEM);
+    duplex_write(&c->duplex, head->data, head->len);
     buf_recycle(head);
     exchange->streaming = true;
 }
@@ -158,17 +158,17 @@ static bool begin_piece(struct connection *c, size_t len)
     *--first = '\r';
     for (; len > 0; len /= 16)
         *--first = "0123456789abcdef"[len % 16];
-    channel_write(&c->channel, first, (size_t)(line + sizeof(line) - first));
+    duplex_write(&c->duplex, first, (size_t)(line + sizeof(line) - first));
     return true;
 }
 
 static void end_piece(struct connection *c)
 {
     if (c->exchange.chunked)
-        channel_write(&c->channel, "\r\n", 2);
+        duplex_write(&c->duplex, "\r\n", 2);
     if (c->exchange.sse)
         c->exchange.last_write_ms = clock_now_ms();
-    if (channel_queued(&c->channel) > HTTP_CONGESTED_BYTES)
+    if (duplex_queued(&c->duplex) > HTTP_CONGESTED_BYTES)
         c->exchange.congested = true;
 }
 
@@ -189,7 +189,7 @@ void http_stream_write(struct http_request *req, const void *data, size_t len)
     struct connection *c = connection_of(req);
     if (!begin_piece(c, len))
         return;
-    channel_write(&c->channel, data, len);
+    duplex_write(&c->duplex, data, len);
     end_piece(c);
 }
 
@@ -201,7 +201,7 @@ void http_stream_write_buffer(struct http_request *req, struct evbuffer *data)
         evbuffer_drain(data, len);
         return;
     }
-    channel_write_buffer(&c->channel, data);
+    duplex_write_buffer(&c->duplex, data);
     end_piece(c);
 }
 
@@ -209,7 +209,7 @@ void http_stream_end(struct http_request *req)
 {
     struct connection *c = connection_of(req);
     if (c->exchange.chunked && !c->exchange.head_only)
-        channel_write(&c->channel, "0\r\n\r\n", 5);
+        duplex_write(&c->duplex, "0\r\n\r\n", 5);
     connection_finish(c);
 }
 
@@ -220,7 +220,7 @@ bool http_stream_begun(const struct http_request *req)
 
 size_t http_stream_queued(const struct http_request *req)
 {
-    return channel_queued(&connection_of(req)->channel);
+    return duplex_queued(&connection_of(req)->duplex);
 }
 
 bool http_stream_congested(const struct http_request *req)
@@ -260,7 +260,7 @@ void http_watch(struct http_request *req, http_callback *on_close, http_callback
 
 bool http_is_closed(const struct http_request *req)
 {
-    return connection_of(req)->channel.fd < 0;
+    return connection_of(req)->duplex.fd < 0;
 }
 
 void http_sse_keep_alive(struct http_request *req, bool enabled)
@@ -316,7 +316,7 @@ void http_sse_send(struct http_request *req, const char *type, const char *id, c
     buf_add_str(event, "\n");
 
     if (event->failed)
-        channel_fail(&c->channel, ENOMEM);
+        duplex_fail(&c->duplex, ENOMEM);
     http_stream_write(req, event->data, event->len);
     buf_recycle(event);
 }
@@ -337,11 +337,11 @@ struct bufferevent *http_upgrade(struct http_request *req, const char *protocol)
     static const char status[] = "HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\n";
     buf_add_str(&c->reply_fields, "\r\n");
     if (c->reply_fields.failed)
-        channel_fail(&c->channel, ENOMEM);
-    channel_write(&c->channel, status, sizeof(status) - 1);
-    channel_write(&c->channel, c->reply_fields.data, c->reply_fields.len);
+        duplex_fail(&c->duplex, ENOMEM);
+    duplex_write(&c->duplex, status, sizeof(status) - 1);
+    duplex_write(&c->duplex, c->reply_fields.data, c->reply_fields.len);
 
-    struct bufferevent *stream = channel_detach(&c->channel);
+    struct bufferevent *stream = duplex_detach(&c->duplex);
     connection_dispose(c);
     return stream;
 }

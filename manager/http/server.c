@@ -47,7 +47,7 @@ static bool make_room(struct http_server *server)
 {
     struct connection *c;
     TAILQ_FOREACH(c, &server->connections, link) {
-        if (!c->exchange.admitted && channel_queued(&c->channel) == 0) {
+        if (!c->exchange.admitted && duplex_queued(&c->duplex) == 0) {
             connection_dispose(c);
             return true;
         }
@@ -245,7 +245,7 @@ void http_server_free(struct http_server *server)
  * client cannot know to be safe to repeat. */
 static bool is_between_requests(const struct connection *c)
 {
-    return c->phase == PHASE_IDLE && c->head.text.data && channel_queued(&c->channel) == 0;
+    return c->phase == PHASE_IDLE && c->head.text.data && duplex_queued(&c->duplex) == 0;
 }
 
 void http_server_drain(struct http_server *server)
@@ -256,7 +256,7 @@ void http_server_drain(struct http_server *server)
     struct connection *c;
     TAILQ_FOREACH(c, &server->connections, link)
         if (is_between_requests(c))
-            channel_fail(&c->channel, ESHUTDOWN);
+            duplex_fail(&c->duplex, ESHUTDOWN);
 }
 
 size_t http_server_busy(const struct http_server *server)
@@ -265,10 +265,10 @@ size_t http_server_busy(const struct http_server *server)
     const struct connection *c;
     TAILQ_FOREACH(c, &server->connections, link) {
         if (c->phase == PHASE_HANDLING)
-            busy += c->channel.fd >= 0 &&
+            busy += c->duplex.fd >= 0 &&
                     !(c->exchange.streaming && c->request.method == HTTP_METHOD_GET);
         else if (c->phase == PHASE_CLOSING)
-            busy += channel_queued(&c->channel) > 0;
+            busy += duplex_queued(&c->duplex) > 0;
         else
             busy += !is_between_requests(c);
     }
@@ -282,5 +282,5 @@ void http_server_disconnect(struct http_server *server,
     struct connection *c;
     TAILQ_FOREACH(c, &server->connections, link)
         if (c->exchange.admitted && match(&c->request, arg))
-            channel_fail(&c->channel, EACCES);
+            duplex_fail(&c->duplex, EACCES);
 }
