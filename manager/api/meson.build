@@ -1,1 +1,2 @@
 manager_sources += files('api.c', 'auth.c', 'caps.c', 'cors.c', 'origin.c', 'reply.c', 'router.c')
+unit_tests += 'routing'

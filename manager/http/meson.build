@@ -24,5 +24,6 @@ manager_sources += files(
   'server.c',
   'tls.c',
   'url.c',
-  'channel.c',
+  'duplex.c',
 )
+fuzzers += 'http'

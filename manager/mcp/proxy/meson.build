@@ -1,0 +1,13 @@
+manager_sources += files(
+  'calls.c',
+  'dial.c',
+  'forward.c',
+  'headers.c',
+  'proxy.c',
+  'relay.c',
+  'rewrite.c',
+  'route.c',
+  'sse.c',
+)
+unit_tests += 'proxy'
+fuzzers += 'sse'
