@@ -1,0 +1,171 @@
+"""Creating, showing, changing and deleting instances, and what the validator refuses."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from harness import example_spec, shell_spec
+
+
+def sh_spec(script, **fields):
+    return {"type": "command", "command": "/bin/sh", "args": ["-c", script], **fields}
+
+
+def ids(daemon):
+    return [item["id"] for item in daemon.api.get("/instances", expect=200).json["instances"]]
+
+
+def test_create_call_and_delete(module_daemon):
+    daemon = module_daemon
+    instance = daemon.create(id="notes-1", name="Team Notes", workspace="acme")
+    assert instance.created["status"] == "running"
+    assert instance.created["internal_url"] == f"{daemon.url}/mcp/notes-1"
+    assert instance.mcp.text("add", {"a": 2, "b": 3}) == "5"
+
+    shown = daemon.api.get("/instances/team-notes", expect=200).json
+    assert (shown["id"], shown["workspace_id"]) == ("notes-1", "acme")
+    assert daemon.post_instance(id="notes-1", workspace="acme").status == 409
+    assert daemon.post_instance(id="notes-1", workspace="other").status == 409
+
+    instance.delete()
+    assert "notes-1" not in ids(daemon)
+    daemon.api.get("/instances/notes-1", expect=404)
+    daemon.api.delete("/instances/notes-1", expect=404)
+    daemon.create(id="notes-1", name="Team Notes", workspace="acme").delete()
+
+
+def test_every_fault_is_reported_at_once(module_daemon):
+    reply = module_daemon.api.post("/instances", {
+        "instance_id": "../x",
+        "json_spec": example_spec(
+            resources={"memory_limit": "lots"},
+            mounts=[{"source": "/etc"}],
+            egress=["10.0.0.1:5432"],
+            env_vars=["ABSENT"],
+            colour="blue",
+        ),
+    }, expect=400).json
+    for part in ("instance_id", "name is required", "workspace_id", "memory_limit", "/etc",
+                 "10.0.0.1", "ABSENT"):
+        assert any(part in error for error in reply["errors"]), (part, reply)
+    assert any("colour" in warning for warning in reply["warnings"])
+    assert reply["valid"] is False and reply["code"] == 400
+
+
+def test_validation_creates_nothing(module_daemon):
+    before = ids(module_daemon)
+    for spec, valid in ((example_spec(), True), ({"type": "command"}, False)):
+        body = {"instance_id": "check", "name": "check", "json_spec": spec, "dry_run": True}
+        reply = module_daemon.api.post("/containers/validate", body, expect=200).json
+        assert reply["valid"] is valid
+        assert set(reply) == {"valid", "errors", "warnings", "image_exists", "can_pull",
+                              "estimated_size", "timestamp"}
+    assert ids(module_daemon) == before
+
+
+def test_names_collide_only_within_a_workspace(module_daemon):
+    daemon = module_daemon
+    daemon.create(id="first", name="My Files", workspace="one")
+    refused = daemon.post_instance(id="second", name="my-files", workspace="one", expect=400)
+    assert "collides" in refused.json["message"]
+
+    daemon.create(id="second", name="My Files", workspace="two")
+    daemon.api.get("/instances/my-files", expect=409)
+    token = daemon.cli("token", "create", "--workspace", "two", "--role", "manage").stdout.strip()
+    assert daemon.api.with_token(token).get("/instances/my-files").json["id"] == "second"
+
+
+@pytest.mark.parametrize("spec, words", [
+    ({"type": "command", "command": "no-such-program"}, ["no-such-program"]),
+    (sh_spec("echo 'no API key' >&2; exit 3"), ["status 3", "no API key"]),
+    (sh_spec("echo waiting >&2; sleep 600"), ["STARTUP_TIMEOUT", "waiting"]),
+    (sh_spec("sleep 600", transport="http", port=81), ["port 81", "STARTUP_TIMEOUT"]),
+])
+def test_a_failed_start_says_why_and_leaves_nothing(make_daemon, spec, words):
+    daemon = make_daemon(STARTUP_TIMEOUT="2s", MAX_CONTAINERS=1)
+    reply = daemon.post_instance(spec, id="doomed", expect=500).json
+    assert reply["error"] == "instance_creation_failed"
+    assert all(word in reply["message"] for word in words), reply["message"]
+    assert ids(daemon) == [] and list((daemon.state / "logs").iterdir()) == []
+
+    daemon.env["STARTUP_TIMEOUT"] = "60s"
+    daemon.restart().create(id="doomed")
+
+
+def test_concurrent_creations_cannot_pass_a_limit_together(make_daemon):
+    daemon = make_daemon(MAX_CONTAINERS=5)
+    daemon.cli("workspace", "set", "small", "--instances", "2")
+
+    def race(workspace):
+        with ThreadPoolExecutor(12) as pool:
+            return list(pool.map(lambda _: daemon.post_instance(workspace=workspace), range(12)))
+
+    for workspace, room, limit in (("small", 2, "--instances"), ("large", 3, "MAX_CONTAINERS")):
+        replies = race(workspace)
+        assert sorted(reply.status for reply in replies) == [201] * room + [400] * (12 - room)
+        assert all(limit in reply.json["message"] for reply in replies if reply.status == 400)
+
+
+def test_put_changes_only_what_differs(module_daemon):
+    api = module_daemon.api
+    body = {"name": "put", "workspace_id": "default", "json_spec": shell_spec()}
+
+    def put(body, query=""):
+        return api.put(f"/instances/put{query}", body).json
+
+    assert put(body, "?dry_run=1")["result"] == "created"
+    api.get("/instances/put", expect=404)
+    first = put(body)
+    again = put(body)
+    assert (first["result"], again["result"]) == ("created", "unchanged")
+    assert first["sandbox"]["pid"] == again["sandbox"]["pid"]
+
+    changed = put({"environment": {"COLOUR": "blue"}, "resources": {"limits": {"memory": "1Gi"}}})
+    assert changed["result"] == "updated" and changed["limits"]["memory_bytes"] == 2**30
+    assert changed["sandbox"]["pid"] != first["sandbox"]["pid"]
+
+    assert put({"resources": {"limits": {"memory": "lots"}}})["code"] == 400
+    assert put({**body, "workspace_id": "elsewhere"})["code"] == 409
+    assert api.get("/instances/put").json["sandbox"]["pid"] == changed["sandbox"]["pid"]
+    api.put("/instances/absent", {"port": 1}, expect=404)
+
+
+def test_the_server_gets_its_variables_and_no_reply_shows_them(module_daemon):
+    spec = shell_spec(environment={"GREETING": "marker-value"}, labels={"workspace_id": "theirs"})
+    instance = module_daemon.create(spec, id="variables")
+    seen = instance.sh("echo $GREETING $MCP_INSTANCE_ID $MCP_SERVICE_NAME $MCP_CONTAINER_PORT")
+    assert seen.stdout.split() == ["marker-value", "variables", "variables", "8080"]
+
+    assert "GREETING" in instance.get()["environment"]
+    assert instance.get()["labels"]["workspace_id"] == "default"
+    assert "marker-value" not in module_daemon.api.get("/instances").text + module_daemon.log()
+    assert not any(b"marker-value" in path.read_bytes()
+                   for path in module_daemon.state.glob("state.db*"))
+
+
+def test_url_and_bundle_specs_take_no_sandbox(make_daemon):
+    daemon = make_daemon(MAX_CONTAINERS=1)
+    daemon.create()
+    for spec in ({"type": "url", "url": "http://127.0.0.1:1/mcp"}, {"type": "bundle"}):
+        instance = daemon.create(spec)
+        assert instance.status() == "running" and "sandbox" not in instance.get()
+    assert daemon.restart().api.get("/instances").json["total"] == 3
+
+
+def test_what_was_acknowledged_survives_a_crash(daemon):
+    kept, deleted = daemon.create(shell_spec()), daemon.create()
+    kept.sh("echo data > ~/file")
+    deleted.delete()
+    daemon.kill()
+    daemon.start()
+    assert ids(daemon) == [kept.id]
+    assert kept.sh("cat ~/file").stdout == "data\n"
+
+
+def test_deleting_does_not_wait_for_a_start(daemon):
+    with ThreadPoolExecutor(1) as pool:
+        creation = pool.submit(daemon.post_instance, sh_spec("cat >/dev/null"), "slow")
+        daemon.process.wait_until(lambda: "slow" in ids(daemon), "the instance")
+        daemon.api.delete("/instances/slow", expect=200)
+        assert creation.result().status == 410
+    assert ids(daemon) == []
