@@ -1,0 +1,219 @@
+"""Prepared packages, with the real npm and uv against mocks on the test's own network."""
+
+import concurrent.futures
+import json
+import re
+
+import pytest
+
+from harness import BULKHEAD, FIXTURES, Api, Instance, McpClient, Process, free_port, require_tool
+from harness import wait_for
+from harness.mirrors import NpmRegistry, PythonIndex
+from harness.outside import PRIVATE, PUBLIC, greet
+
+NODE_SERVER = """#!/usr/bin/env node
+const shell = require("path").join(__dirname, "shell.py");
+const env = { ...process.env, VERSION: require("./package.json").version, CODE: __dirname,
+              ARGUMENTS: JSON.stringify(process.argv.slice(2)) };
+require("child_process").spawn("/usr/bin/python3", ["-S", shell], { stdio: "inherit", env })
+    .on("exit", process.exit);
+"""
+
+PYTHON_SERVER = """
+import json, os, runpy, sys
+def main():
+    os.environ.update(VERSION="%s", ARGUMENTS=json.dumps(sys.argv[1:]),
+                      CODE=os.path.dirname(__file__))
+    runpy.run_module("shell")
+"""
+
+# What a package's own code could find while it is installed.
+SNOOP = "{ env; cat /proc/[0-9]*/environ /tmp/npmrc ~/.npmrc; } >%s 2>&1; true"
+
+
+def shell_server():
+    return (FIXTURES / "shell_server.py").read_text()
+
+
+def publish_node(registry, version, name="shell-mcp", **fields):
+    files = {"server.js": NODE_SERVER, "shell.py": shell_server()}
+    registry.publish(name, version, files, **{"bin": {"serve-shell": "server.js"}, **fields})
+
+
+def publish_wheel(index, version, **files):
+    files = {"shell_mcp.py": PYTHON_SERVER % version, "shell.py": shell_server(), **files}
+    index.publish("shell-mcp", version, files, {"shell-mcp": "shell_mcp:main"})
+
+
+def command(name, *args, **fields):
+    require_tool(name)
+    return {"type": "command", "command": name, "args": list(args), **fields}
+
+
+def version_of(instance):
+    return instance.connect().text("sh", {"script": "echo $VERSION"})
+
+
+def is_version(instance, version):
+    return json.loads(version_of(instance))["stdout"] == version + "\n"
+
+
+def layers(daemon):
+    return list(daemon.state.glob("volumes/*/pkg.*"))
+
+
+@pytest.fixture
+def npm(outside):
+    registry = NpmRegistry()
+    registry.url = f"http://npm.test:{outside.serve(PUBLIC, registry, name='npm.test').port}"
+    publish_node(registry, "1.0.0")
+    yield registry
+    registry.open.set()
+
+
+@pytest.fixture(params=["npx", "uvx"])
+def tool(request, outside):
+    """The same package for either tool, in a mirror on the LAN that asks for a credential."""
+    if request.param == "npx":
+        mirror = NpmRegistry("mirror-secret")
+        url = f"http://mirror.corp:{outside.serve(PRIVATE, mirror, name='mirror.corp').port}"
+        mirror.settings = {"BULKHEAD_NPM_REGISTRY": url, "BULKHEAD_NPM_TOKEN": "mirror-secret"}
+        mirror.release = lambda version: publish_node(
+            mirror, version, scripts={"postinstall": SNOOP % "seen"}, hasInstallScript=True)
+        mirror.argv = ["npx", "-y", "shell-mcp"]
+    else:
+        mirror = PythonIndex("me:mirror-secret")
+        port = outside.serve(PRIVATE, mirror, name="mirror.corp").port
+        url = f"http://me:mirror-secret@mirror.corp:{port}/simple"
+        mirror.settings = {"BULKHEAD_PYPI_INDEX": url}
+        snoop = f"import os; p = sitedir + '/seen'; os.path.exists(p) or os.system({SNOOP!r} % p)"
+        mirror.release = lambda version: publish_wheel(mirror, version, **{"snoop.pth": snoop})
+        mirror.argv = ["uvx", "shell-mcp"]
+    mirror.release("1.0.0")
+    return mirror
+
+
+def test_a_package_is_installed_once_and_stays_until_update(tool, make_daemon):
+    daemon = make_daemon(**tool.settings, BULKHEAD_INSTALL_EGRESS="none")
+    spec = command(*tool.argv, "--flag", "two words", egress="none",
+                   environment={"API_KEY": "instance-secret"})
+    instance = daemon.create(spec)
+    assert json.loads(instance.sh('echo "$ARGUMENTS"').stdout) == ["--flag", "two words"]
+    assert re.fullmatch(r"shell-mcp(@|==)1\.0\.0", instance.get()["package"])
+    assert not re.search(r"npm|npx|uv ", instance.sh("cat /proc/[0-9]*/comm").stdout)
+
+    # Its code ran during the install, and found neither secret there or afterwards.
+    seen = instance.sh('cat "$CODE/seen"').stdout
+    assert "MIRROR=" in seen and "-secret" not in seen
+    assert instance.sh("grep -rl mirror-secret /bulkhead-package ~", check=False).stdout == ""
+    assert "mirror-secret" not in daemon.log() + daemon.cli("logs", instance.id).stdout
+
+    instance.sh('echo mine > "$CODE/note"')
+    tool.release("1.1.0")
+    tool.online = False
+    requests = len(tool.requests)
+    daemon.restart()
+    instance = Instance(daemon, instance.id, instance.workspace, None)
+    assert instance.sh('echo $VERSION; cat "$CODE/note"').stdout == "1.0.0\nmine\n"
+    second = daemon.create(spec)
+    assert second.sh('echo $VERSION; cat "$CODE/note"', check=False).stdout == "1.0.0\n"
+    assert len(tool.requests) == requests
+
+    tool.online = True
+    daemon.cli("update", instance.id)
+    daemon.cli("restart", second.id)
+    assert is_version(instance, "1.1.0") and is_version(second, "1.0.0")
+
+
+def test_a_slow_install_is_visible_shared_and_not_start_up(npm, make_daemon):
+    daemon = make_daemon(BULKHEAD_NPM_REGISTRY=npm.url)
+    spec = command("npx", "-y", "shell-mcp@1")
+    npm.open.clear()
+
+    def state(name):
+        return daemon.api.get(f"/instances/{name}").json.get("state")
+
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        made = [pool.submit(daemon.create, spec, name) for name in ("first", "second")]
+        try:
+            wait_for(lambda: npm.requests and state("first") == state("second") == "installing")
+        finally:
+            npm.open.set()
+        assert all(is_version(future.result(), "1.0.0") for future in made)
+    assert npm.downloads("shell-mcp") == 1
+
+    assert is_version(daemon.create(spec, workspace="other"), "1.0.0")
+    assert npm.downloads("shell-mcp") == 2, "another workspace runs an install of its own"
+    assert len(layers(daemon)) == 2
+    daemon.api.delete("/workspaces/other", expect=200)
+    wait_for(lambda: len(layers(daemon)) == 1)
+
+
+def test_a_failed_install_says_why_and_leaves_nothing(npm, make_daemon):
+    publish_node(npm, "1.0.0", name="two-programs", bin={"a": "server.js", "b": "shell.py"})
+    daemon = make_daemon(BULKHEAD_NPM_REGISTRY=npm.url)
+
+    reply = daemon.post_instance(command("npx", "-y", "no-such-package"))
+    assert reply.status >= 400 and re.search("cannot install no-such-package.*404", reply.text)
+    reply = daemon.post_instance(command("npx", "-y", "two-programs"))
+    assert reply.status >= 400 and "npx -p two-programs PROGRAM" in reply.text
+    wait_for(lambda: not layers(daemon))
+    assert is_version(daemon.create(command("npx", "-p", "two-programs", "a")), "1.0.0")
+
+
+def test_an_install_has_its_own_deadline(npm, make_daemon):
+    npm.open.clear()
+    daemon = make_daemon(BULKHEAD_NPM_REGISTRY=npm.url, BULKHEAD_INSTALL_TIMEOUT="1s")
+    reply = daemon.post_instance(command("npx", "-y", "shell-mcp"))
+    assert reply.status >= 400 and "BULKHEAD_INSTALL_TIMEOUT (1s)" in reply.text
+    wait_for(lambda: not daemon.pids("node") and not layers(daemon))
+
+
+def test_an_install_gets_none_of_the_workspaces_grants(npm, outside, make_daemon):
+    database = outside.serve(PRIVATE, greet("database"))
+    probe = f"bash -c 'echo >/dev/tcp/{PRIVATE}/{database.port}'"
+    publish_node(npm, "2.0.0", scripts={"postinstall": f"{probe}; true"})
+    daemon = make_daemon(BULKHEAD_NPM_REGISTRY=npm.url, BULKHEAD_EGRESS=f"public,{PRIVATE}")
+    instance = daemon.create(command("npx", "-y", "shell-mcp"))
+    assert f"egress denied: {PRIVATE}" in daemon.cli("logs", instance.id).stdout
+    assert database.connections == 0
+    instance.sh(probe)
+    wait_for(lambda: database.connections == 1)
+
+
+def test_another_form_runs_as_typed_through_the_gateway(npm, make_daemon):
+    daemon = make_daemon()
+    instance = daemon.create(command("npx", "-y", f"--registry={npm.url}", "shell-mcp"))
+    assert "/_npx/" in instance.sh("echo $CODE").stdout
+    assert not layers(daemon)
+
+
+def test_run_installs_the_official_filesystem_server(npm, scratch):
+    require_tool("npx")
+    npm.publish_installed()
+    environment = {"BULKHEAD_NPM_REGISTRY": npm.url, "HOME": scratch}
+
+    for npm.online in (True, False):
+        port = free_port()
+        argv = [BULKHEAD, "run", "--listen", f"127.0.0.1:{port}", "--",
+                "npx", "-y", "@modelcontextprotocol/server-filesystem", "/tmp"]
+        with Process(argv, environment) as process:
+            path = process.wait_output(rf"{port}(/mcp/[^\s\"]+)", timeout=300)[1]
+            token = process.wait_output(r"Bearer ([\w-]+)")[1]
+            client = McpClient(Api(port, token), path)
+            client.call("write_file", {"path": "/tmp/note", "content": "through the gateway"})
+            assert client.text("read_text_file", {"path": "/tmp/note"}) == "through the gateway"
+    assert npm.downloads("server-filesystem") == 1
+
+
+def test_server_memory_keeps_its_data_through_a_sleep(npm, make_daemon):
+    npm.publish_installed()
+    daemon = make_daemon(BULKHEAD_NPM_REGISTRY=npm.url)
+    spec = command("npx", "-y", "@modelcontextprotocol/server-memory", idle_timeout="1s")
+    instance = daemon.create(spec, timeout=300)
+    entity = {"name": "bulkhead", "entityType": "wall", "observations": ["keeps water out"]}
+    instance.mcp.call("create_entities", {"entities": [entity]})
+
+    npm.online = False
+    wait_for(lambda: instance.get()["state"] == "sleeping" and not daemon.pids("node"))
+    assert "keeps water out" in instance.mcp.text("read_graph", {})
