@@ -3,6 +3,7 @@
 #include "manager/agentarea/agentarea.h"
 #include "manager/api/api.h"
 #include "manager/audit/audit.h"
+#include "manager/egress/reports.h"
 #include "manager/events/events.h"
 #include "manager/exec/exec.h"
 #include "manager/image/image.h"

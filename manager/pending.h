@@ -1,11 +1,7 @@
-/* Modules whose own headers are still to come. */
+/* A module whose own header is still to come. */
 #pragma once
 
 #include "manager/manager.h"
 
-#define PENDING_MODULE(name)                                      \
-    int name##_start(struct manager *manager, struct error *err); \
-    void name##_stop(struct manager *manager);
-
-PENDING_MODULE(backup)
-PENDING_MODULE(egress_reports)
+int backup_start(struct manager *manager, struct error *err);
+void backup_stop(struct manager *manager);

@@ -22,6 +22,8 @@ foreach name : fuzzers
   endif
 endforeach
 
+subdir('bench')
+
 foreach name : static_fixtures
   executable(name, 'fixtures/@0@.c'.format(name), dependencies: [root_dep, dependency('threads')],
     install: true, install_dir: 'fixtures', kwargs: static_program)

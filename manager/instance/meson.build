@@ -18,3 +18,5 @@ manager_sources += files(
   'validation.c',
   'watch.c',
 )
+unit_tests += 'spec'
+fuzzers += 'spec'

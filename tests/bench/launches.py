@@ -1,0 +1,131 @@
+"""How long it takes from nothing to a server's first reply."""
+
+import json
+import random
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+from common import INITIALIZE, POLICY, Figure, Launcher, Result, serving
+from harness import example_spec, host
+from harness.process import as_user, environment
+from podman import Podman, usable_tun, write_archive
+
+IMAGE = "localhost/bench/hello:1"
+
+
+def time_handshake(start):
+    """Milliseconds from start(), which returns a stdio server's Popen, to its first reply."""
+    began = time.perf_counter()
+    with start() as server:
+        server.stdin.write(json.dumps(INITIALIZE).encode() + b"\n")
+        server.stdin.flush()
+        reply = server.stdout.readline()
+        took = (time.perf_counter() - began) * 1000
+    assert b'"serverInfo"' in reply, reply
+    return took
+
+
+def launch():
+    """Both sides run one image, each beside a server that keeps its bridge network up."""
+    archive = write_archive(IMAGE, {"hello-mcp": host.EXAMPLE.read_bytes()}, ["/hello-mcp"])
+    spec = {"image": IMAGE, **POLICY}
+    peer = Figure("podman run", "ms")
+    cold, warm = Figure("Bulkhead", "ms"), Figure("Bulkhead", "ms")
+
+    with usable_tun(), Podman() as podman, serving(WARM_POOL_SIZE=0) as plain, serving() as pooled:
+        podman.run("load", "-i", archive)
+        for daemon in (plain, pooled):
+            daemon.cli("image", "import", archive, IMAGE)
+            daemon.create(spec)
+        with podman.start(IMAGE):
+            time_handshake(lambda: podman.start(IMAGE))
+            for _ in range(5):
+                peer.samples += [time_handshake(lambda: podman.start(IMAGE)) for _ in range(5)]
+                cold.samples += Launcher(plain).time_launches(spec, 20)
+                warm.samples += Launcher(pooled).time_launches(spec, 20)
+    yield Result("Launch to first reply, pool off", cold, peer, at_least=15, inverted=True)
+    yield Result("Launch to first reply, warm pool", warm, peer, at_least=30, inverted=True)
+
+
+def npx():
+    from harness.npm_mock import NpmMock
+
+    package = "@modelcontextprotocol/server-filesystem"
+    spec = {"type": "command", "command": "npx", "args": ["-y", package, "/tmp"], **POLICY}
+    argv = as_user([host.TOOLS / "node", host.NODE_MODULES / package / "dist/index.js", "/tmp"])
+    ours, peer = Figure("Bulkhead", "ms"), Figure("plain node", "ms")
+
+    def start_node():
+        return subprocess.Popen(argv, env=environment(), cwd=host.TMP, stdin=subprocess.PIPE,
+                                stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+
+    with NpmMock() as mirror, serving(**mirror.settings) as daemon:
+        daemon.create(spec, timeout=600)
+        for _ in range(15):
+            peer.samples.append(time_handshake(start_node))
+            ours.samples += Launcher(daemon).time_launches(spec, 1)
+    yield Result("Prepared npx server, start to first reply", ours, peer, at_most=1.15)
+
+
+def teardown():
+    spec = example_spec(**POLICY)
+    quiet, slowest = Figure("median when quiet", "ms"), Figure("Bulkhead", "ms")
+
+    with serving(MAX_CONTAINERS=1000) as daemon, ThreadPoolExecutor(1) as deleter:
+        launcher = Launcher(daemon)
+        daemon.create(spec)
+        for _ in range(5):
+            doomed = [launcher.create(spec, f"tenant-{n % 10}") for n in range(200)]
+            time.sleep(1)
+            quiet.samples += launcher.time_launches(spec, 20)
+
+            # Every request is sent before any answer is read. The launches go on for as long as
+            # the kernel may still be releasing namespaces.
+            requests = [Launcher(daemon) for _ in doomed]
+            for request in requests:
+                request.connection.connect()
+            deleted = deleter.submit(delete_all, requests, doomed)
+            samples = []
+            while len(samples) < 80 or not deleted.done():
+                samples += launcher.time_launches(spec, 1)
+            deleted.result()
+            slowest.samples.append(max(samples))
+    yield Result("Slowest launch while 200 instances stop", slowest, quiet, at_most=5)
+
+
+def delete_all(requests, names):
+    for request, name in zip(requests, names):
+        request.connection.request("DELETE", f"/instances/{name}", None, request.headers)
+    for request in requests:
+        assert request.connection.getresponse().status == 200
+        request.connection.close()
+
+
+def import_image():
+    """The files are slices of the Node binary, so that they compress as an image's do."""
+    source, chance = (host.TOOLS / "node").resolve().read_bytes(), random.Random(1)
+    source += b"".join(path.read_bytes() for path in host.TOOLS.parent.glob("lib/libnode.so*"))
+    sizes = [chance.lognormvariate(0, 1.5) for _ in range(12_000)]
+    scale = 200e6 / sum(sizes)
+    files = {}
+    for number, size in enumerate(sizes):
+        start = chance.randrange(len(source) - int(size * scale))
+        name = f"app/{number // 400}/{number // 20}/file-{number}"
+        files[name] = source[start:start + int(size * scale)]
+    archive = write_archive(IMAGE, files, ["/app/0/0/file-0"])
+    ours, peer = Figure("Bulkhead", "s"), Figure("podman load", "s")
+
+    def timed(figure, action):
+        subprocess.run(["sync", "--file-system", host.TMP], check=True)
+        began = time.perf_counter()
+        action()
+        figure.samples.append(time.perf_counter() - began)
+
+    for _ in range(3):
+        with Podman() as podman, serving() as daemon:
+            podman.run("images")
+            timed(peer, lambda: podman.run("load", "-i", archive))
+            timed(ours, lambda: daemon.cli("image", "import", archive, IMAGE))
+            assert len(list(daemon.state.rglob("file-*"))) == len(files)
+    yield Result("Import of 200 MB in 12,000 files", ours, peer, at_least=2.5, inverted=True)
