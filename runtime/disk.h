@@ -9,6 +9,7 @@
 
 #include "base/error.h"
 
+#include <sys/statvfs.h>
 #include <sys/types.h>
 
 struct disk_watch;
@@ -61,3 +62,6 @@ void disk_watch_remove(struct disk_watch *watch, int ticket);
 
 /* Writes the sentence that users see for a verdict: the cause, and the fix. */
 void disk_report_describe(const struct disk_report *report, char *text, size_t size);
+
+/* Whether a file system has less room than the floor, in bytes or in inodes. */
+bool disk_under_floor(const struct statvfs *fs, uint64_t floor_bytes);

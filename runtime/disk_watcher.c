@@ -11,7 +11,6 @@
 #include <signal.h>
 #include <sys/pidfd.h>
 #include <sys/stat.h>
-#include <sys/statvfs.h>
 
 #define TICK_US 20000
 #define IDLE_TICK_US 100000 /* while free space stands still */
@@ -21,8 +20,9 @@
 #define REST_FACTOR 8
 #define MEASURING_MAX 32
 #define NOTICEABLE_BYTES MIB
-#define BYTES_PER_INODE (16 * KIB) /* mkfs.ext4's ratio; turns the floor into a number of inodes \
-                                    */
+#define BYTES_PER_INODE                                                      \
+    (16 * KIB) /* mkfs.ext4's ratio; turns the floor into a number of inodes \
+                */
 
 struct subject {
     uint32_t generation; /* 0 while the slot is free */
@@ -119,6 +119,14 @@ static void answer(struct watcher *w, struct subject *s, enum disk_verdict verdi
     end_measure(w, s);
 }
 
+bool disk_under_floor(const struct statvfs *fs, uint64_t floor_bytes)
+{
+    uint64_t floor = floor_bytes ?: MIN(GIB, (uint64_t)fs->f_blocks * fs->f_frsize / 10);
+
+    return (uint64_t)fs->f_bavail * fs->f_frsize < floor ||
+           fs->f_favail < MIN(floor / BYTES_PER_INODE, fs->f_files / 10);
+}
+
 /* Returns whether this file system is under its floor. */
 static bool sample(struct watcher *w, struct file_system *fs, uint64_t now_us)
 {
@@ -134,9 +142,7 @@ static bool sample(struct watcher *w, struct file_system *fs, uint64_t now_us)
     w->lost_bytes += lost;
     if (lost > 0)
         w->lost_at_us = now_us;
-
-    uint64_t floor = w->config->floor_bytes ?: MIN(GIB, (uint64_t)st.f_blocks * st.f_frsize / 10);
-    return free_bytes < floor || st.f_favail < MIN(floor / BYTES_PER_INODE, st.f_files / 10);
+    return disk_under_floor(&st, w->config->floor_bytes);
 }
 
 static void mark_floor(struct watcher *w)
