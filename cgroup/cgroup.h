@@ -31,7 +31,7 @@ struct cgroup_limits {
 };
 
 struct cgroup_usage {
-    uint64_t memory_bytes;
+    uint64_t memory_bytes; /* without the page cache */
     uint64_t cpu_us;
     uint64_t throttled_us;
     uint64_t pids;

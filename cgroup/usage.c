@@ -73,6 +73,16 @@ static void add_descendants(pid_t init, struct cgroup_usage *sum)
     }
 }
 
+/* The kernel drops cached files before it kills, so they say nothing of how near the limit is. */
+static uint64_t held_bytes(int cgroup_fd)
+{
+    uint64_t cached = kernel_file_number(cgroup_fd, "memory.stat", "active_file") +
+                      kernel_file_number(cgroup_fd, "memory.stat", "inactive_file");
+    uint64_t all = kernel_file_number(cgroup_fd, "memory.current", NULL);
+
+    return all - MIN(cached, all);
+}
+
 void cgroup_usage_read(const struct cgroup *cgroup, pid_t init, struct cgroup_usage *ret_usage)
 {
     struct cgroup_usage usage = { 0 }, sum = { 0 };
@@ -80,7 +90,7 @@ void cgroup_usage_read(const struct cgroup *cgroup, pid_t init, struct cgroup_us
     if (cgroup->fd < 0) {
         add_descendants(init, &usage);
     } else {
-        usage.memory_bytes = kernel_file_number(cgroup->fd, "memory.current", NULL);
+        usage.memory_bytes = held_bytes(cgroup->fd);
         usage.cpu_us = kernel_file_number(cgroup->fd, "cpu.stat", "usage_usec");
         usage.throttled_us = kernel_file_number(cgroup->fd, "cpu.stat", "throttled_usec");
         usage.pids = kernel_file_number(cgroup->fd, "pids.current", NULL);
