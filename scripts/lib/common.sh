@@ -74,18 +74,25 @@ install_build_packages() {
     install_packages gcc libc6-dev "${packages[@]}"
 }
 
-# build DIRECTORY PREFIX [MESON OPTION...]: compiles, and installs if this user can write PREFIX.
+# configure DIRECTORY [MESON OPTION...]
+configure() {
+    local directory=$1
+    shift
+    say "Building in ${directory#"$source_dir"/}"
+    # The system's meson comes first: another, from a version manager, may not read this build.
+    if [[ ! -f $directory/build.ninja ]]; then
+        PATH=/usr/bin:$PATH quietly meson setup "$directory" "$source_dir" "$@"
+    else
+        PATH=/usr/bin:$PATH quietly meson configure "$directory" "$@"
+    fi || die "meson could not configure the build"
+}
+
+# build DIRECTORY PREFIX [MESON OPTION...]: compiles and installs.
 build() {
     local directory=$1 prefix=$2
     shift 2
-    # The system's Python comes first: a version manager's may lack meson's modules.
     local -x PATH=/usr/bin:$PATH
-    say "Building in ${directory#"$source_dir"/}"
-    if [[ ! -f $directory/build.ninja ]]; then
-        quietly meson setup "$directory" "$source_dir" --prefix="$prefix" "$@"
-    else
-        quietly meson configure "$directory" --prefix="$prefix" "$@"
-    fi || die "meson could not configure the build"
+    configure "$directory" --prefix="$prefix" "$@"
     quietly ninja -C "$directory" || die "the build failed"
     (umask 022 && quietly meson install -C "$directory" --no-rebuild --only-changed) ||
         die "could not install into $prefix"

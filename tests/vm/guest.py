@@ -51,7 +51,9 @@ def make_root(root, targets, arguments):
     (root / "etc/hosts").write_text("127.0.0.1 localhost\n::1 localhost\n")
     (root / "etc/resolv.conf").touch()
     (root / "etc/shares").write_text("".join(f"s{n} {path}\n" for n, path in enumerate(targets)))
-    (root / "etc/job").write_text(shlex.join(["/usr/bin/python3", "-m", "pytest", *arguments]))
+    switches = [f"{k}={v}" for k, v in os.environ.items() if re.match("BULKHEAD_TEST_|CI$", k)]
+    job = ["env", *switches, "/usr/bin/python3", "-m", "pytest", *arguments]
+    (root / "etc/job").write_text(shlex.join(job))
     shutil.copy("/bin/busybox", root)
     shutil.copy(Path(__file__).with_name("init.sh"), root / "sbin/init")
 
