@@ -28,6 +28,9 @@ static void deliver(struct channel *channel, unsigned count)
     for (; count > 0 && !channel->freed && !channel->closed; count--) {
         AUTO_MSG struct msg m = { 0 };
         int r = msg_recv(channel->fd, &m);
+        /* A peer that leaves something unread causes a reset, which overtakes its last words. */
+        if (r == 0)
+            r = msg_recv(channel->fd, &m);
         if (r == -EAGAIN)
             break;
         if (r <= 0) {
