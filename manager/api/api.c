@@ -165,6 +165,17 @@ int api_listen(struct manager *manager, struct error *err)
     return http_server_listen(api->server, MANAGER_FD_UNIX, NULL, err);
 }
 
+int api_check_reload(const struct manager *manager, struct error *err)
+{
+    const struct settings *settings = &manager->settings;
+    struct ssl_ctx_st *tls = NULL;
+
+    int r =
+        settings->tls_cert ? tls_context_new(settings->tls_cert, settings->tls_key, &tls, err) : 0;
+    tls_context_free(tls);
+    return r;
+}
+
 void api_drain(struct manager *manager)
 {
     http_server_drain(manager->api->server);

@@ -72,6 +72,9 @@ void api_stop(struct manager *manager);
 /* Begins to accept connections on the inherited listeners, once all routes are there. */
 int api_listen(struct manager *manager, struct error *err);
 
+/* Whether the next manager could load the TLS certificate and key as they now are on disk. */
+int api_check_reload(const struct manager *manager, struct error *err);
+
 /* Stops accepting, and closes each connection as soon as it is idle. api_busy() counts the
  * requests that are still unanswered, leaving out the streams that a GET opened. */
 void api_drain(struct manager *manager);

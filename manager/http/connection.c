@@ -36,7 +36,7 @@ static void enter_phase(struct connection *c, enum connection_phase phase, uint6
 /* Brings the budget up to date. Returns false if this connection has just pushed it over. */
 static bool settle_budget(struct connection *c)
 {
-    size_t held = c->body.len + duplex_queued(&c->duplex);
+    size_t held = c->body.len + c->exchange.held_bytes + duplex_queued(&c->duplex);
     if (held <= SMALL_BYTES)
         held = 0;
     if (!c->budget || held == c->charged_bytes)
@@ -46,6 +46,13 @@ static bool settle_budget(struct connection *c)
     c->budget->used_bytes += held - c->charged_bytes;
     c->charged_bytes = held;
     return !grew || c->budget->used_bytes <= c->budget->limit_bytes;
+}
+
+bool http_hold(struct http_request *req, size_t bytes)
+{
+    struct connection *c = connection_of(req);
+    c->exchange.held_bytes = bytes;
+    return settle_budget(c);
 }
 
 void http_charge(struct http_request *req, struct http_budget *budget)
@@ -102,6 +109,7 @@ static void end_exchange(struct connection *c)
     if (c->exchange.admitted)
         c->server->hooks->finished(&c->request);
     c->exchange.admitted = false;
+    c->exchange.held_bytes = 0;
     buf_recycle(&c->body);
 }
 

@@ -24,10 +24,11 @@ struct exchange {
     http_callback *on_close, *on_drain;
     void *watcher;
     uint64_t last_write_ms;
-    bool admitted;   /* the `admit` hook has seen it */
-    bool received;   /* the whole request has been read */
-    bool finished;   /* it has been answered */
-    bool keep_alive; /* another may follow */
+    size_t held_bytes; /* by the handler */
+    bool admitted;     /* the `admit` hook has seen it */
+    bool received;     /* the whole request has been read */
+    bool finished;     /* it has been answered */
+    bool keep_alive;   /* another may follow */
     bool http10;
     bool skippable; /* its body is small enough to be read and dropped after a refusal */
     bool streaming, chunked, head_only, sse, congested;

@@ -173,6 +173,8 @@ static void finish_turn(struct duplex *duplex)
     duplex->turn_due = false;
     if (!duplex->writing)
         flush(duplex);
+    else if (duplex_queued(duplex) > 0)
+        duplex->ops->on_sent(duplex, false);
     if (duplex->fd < 0)
         return;
 

@@ -22,7 +22,7 @@ struct duplex_ops {
     /* Takes some of duplex->input with duplex_consume(). Called until none is left or it pauses.
      */
     void (*on_input)(struct duplex *duplex);
-    /* An attempt to send is over. Whatever is still in duplex->output waits for the peer. */
+    /* Output was written or sent. Whatever is still in duplex->output waits for the peer. */
     void (*on_sent)(struct duplex *duplex, bool progress);
     /* The peer has no more to say (error 0; sending still works), or the socket failed. */
     void (*on_end)(struct duplex *duplex, int error);

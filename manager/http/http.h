@@ -130,6 +130,11 @@ enum {
 size_t http_stream_queued(const struct http_request *req);
 bool http_stream_congested(const struct http_request *req);
 
+/* Says how much the handler now keeps in memory for this request, which counts against the
+ * caller's workspace until the next call or the request's end. Returns false if that is too much.
+ */
+bool http_hold(struct http_request *req, size_t bytes);
+
 /* A 200 stream of server-sent events, which gets a comment whenever it has been quiet for the
  * keep-alive interval. End it with http_stream_end(). type and id may be NULL. Each line of data
  * becomes a "data:" line. */

@@ -129,7 +129,9 @@ static void write_head(struct connection *c, int status, const char *content_typ
         append_framing(exchange, head, length);
     exchange->head_only = !has_body || c->request.method == HTTP_METHOD_HEAD;
 
-    if (c->server->draining || (!exchange->received && !exchange->skippable))
+    /* After a HEAD, the client would send its next request while the stream is still open. */
+    if (c->server->draining || (!exchange->received && !exchange->skippable) ||
+        (exchange->head_only && exchange->chunked))
         exchange->keep_alive = false;
     if (!exchange->keep_alive)
         buf_add_str(head, "Connection: close\r\n");

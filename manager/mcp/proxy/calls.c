@@ -151,16 +151,15 @@ static void on_refused(struct forward *stream, const struct rpc_message *message
     struct call *call =
         valid && message->kind == RPC_REQUEST ? find_call(stream, message->id) : NULL;
     if (call)
-        close_call(stream, call, AUDIT_ERROR, (struct span){ 0 });
+        close_call(stream, call, AUDIT_FAILED, (struct span){ 0 });
 }
 
-void calls_settle(struct forward *f)
+void calls_withdraw(struct forward *f)
 {
     const struct http_request *http = f->req->http;
-    struct forward *stream = f->status >= 300 ? route_find_stream(f) : NULL;
+    struct forward *stream = route_find_stream(f);
     struct span document;
 
     if (stream && scan_document(http->body, http->body_len, SCAN_DEPTH_CEILING, &document) == 0)
         visit_all(stream, document, on_refused);
-    calls_close(f, f->status >= 300 ? AUDIT_ERROR : AUDIT_UNKNOWN, NULL);
 }

@@ -9,7 +9,7 @@ static void forward_free(struct forward *f)
 
     dial_cancel(f->dial);
     http_client_cancel(f->client);
-    relay_done(f);
+    buf_done(&f->relay.block);
     TAILQ_REMOVE(&proxy->forwards, f, link);
     if (f->endpoint)
         map_remove(&proxy->endpoints, f->endpoint);
@@ -25,6 +25,7 @@ void forward_fail(struct forward *f, const char *why)
     struct http_request *http = f->req->http;
 
     if (!http_stream_begun(http)) {
+        calls_withdraw(f);
         calls_close(f, AUDIT_FAILED, NULL);
         api_reply_error(f->req, 502, "bad_gateway", "%s", why);
     } else if (relay_between_events(f)) {
@@ -118,7 +119,9 @@ static void on_done(void *arg, int result)
     } else if (relay_end(f, &err) < 0) {
         forward_fail(f, err.text);
     } else {
-        calls_settle(f);
+        if (f->status >= 300)
+            calls_withdraw(f);
+        calls_close(f, f->status >= 300 ? AUDIT_ERROR : AUDIT_UNKNOWN, NULL);
         http_stream_end(http);
         forward_free(f);
     }

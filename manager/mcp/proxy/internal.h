@@ -24,7 +24,6 @@ struct proxy {
     struct http_pool *pool;
     TAILQ_HEAD(, forward) forwards;
     struct map endpoints; /* where an HTTP+SSE session posts, to the forward of its stream */
-    size_t held_bytes;    /* of messages that are kept until they are complete */
     struct probe *probe;
     struct buf scratch;
     char host[sizeof("localhost:65535")];
@@ -99,7 +98,6 @@ MUST_USE int relay_begin(struct forward *f, const struct http_response *response
                          struct error *err);
 MUST_USE int relay_feed(struct forward *f, const char *data, size_t len, struct error *err);
 MUST_USE int relay_end(struct forward *f, struct error *err);
-void relay_done(struct forward *f);
 
 /* Whether the client has seen only whole events, so that one of ours can follow. */
 bool relay_between_events(const struct forward *f);
@@ -113,5 +111,5 @@ void calls_answer(struct forward *f, struct span document);
 /* Closes the rest. With `why`, each also gets an error event on the response's stream. */
 void calls_close(struct forward *f, enum audit_outcome outcome, const char *why);
 
-/* After the server has answered a POST: closes what it left open, or refused. */
-void calls_settle(struct forward *f);
+/* For a POST that failed: closes the calls that it had opened on an HTTP+SSE stream. */
+void calls_withdraw(struct forward *f);

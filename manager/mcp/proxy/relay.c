@@ -89,21 +89,15 @@ int relay_begin(struct forward *f, const struct http_response *response, struct 
 
 static void drop_block(struct forward *f)
 {
-    f->proxy->held_bytes -= f->relay.block.len;
     buf_recycle(&f->relay.block);
-}
-
-void relay_done(struct forward *f)
-{
-    drop_block(f);
-    buf_done(&f->relay.block);
+    http_hold(f->req->http, 0);
 }
 
 static int refuse_size(const struct forward *f, struct error *err)
 {
     return error_say(err, EMSGSIZE,
                      "the server's message is larger than %" PRIu64
-                     " bytes (BULKHEAD_MAX_MESSAGE_SIZE), or too many large ones are under way",
+                     " bytes (BULKHEAD_MAX_MESSAGE_SIZE), or its workspace has too much under way",
                      f->req->manager->settings.max_message_bytes);
 }
 
@@ -115,12 +109,9 @@ static int hold(struct forward *f, const char *data, size_t len, struct error *e
 
     if (relay->skipping)
         return 0;
-    if (relay->block.len + len <= limit && f->proxy->held_bytes + len <= 2 * limit) {
+    if (relay->block.len + len <= limit && http_hold(f->req->http, relay->block.len + len)) {
         buf_add(&relay->block, data, len);
-        if (relay->block.failed)
-            return error_oom(err);
-        f->proxy->held_bytes += len;
-        return 0;
+        return relay->block.failed ? error_oom(err) : 0;
     }
     if (relay->withhold)
         return refuse_size(f, err);
@@ -145,7 +136,9 @@ static int inspect(struct forward *f, const char *text, size_t len, char **ret_t
     if (scan_document(text, len, (unsigned)settings->max_json_depth, &document) < 0)
         return f->guarded ? -EBADMSG : 0;
 
-    int r = policy_filter(f->proxy->instance, document.data, document.len, ret_text, ret_len);
+    int r = f->guarded
+                ? policy_filter(f->proxy->instance, document.data, document.len, ret_text, ret_len)
+                : 0;
     if (r >= 0)
         calls_answer(f, document);
     return r == -ENOMEM ? error_oom(err) : r;
@@ -258,6 +251,8 @@ static int feed_events(struct forward *f, const char *data, size_t len, struct e
 
 int relay_feed(struct forward *f, const char *data, size_t len, struct error *err)
 {
+    if (!f->guarded && policy_applies(f->proxy->instance))
+        return error_say(err, ECANCELED, "the instance now has a tool policy; connect again");
     if (f->relay.mode == RELAY_EVENTS)
         return feed_events(f, data, len, err);
 
