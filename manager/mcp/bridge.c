@@ -115,6 +115,7 @@ int bridge_new(struct instance *instance, const struct bridge_hooks *hooks,
     bridge->hooks = hooks;
     bridge->last_used_ms = clock_now_ms();
     bridge->next_number = (int64_t)clock_wall_ms() * 1000;
+    bridge->wires.max_line_bytes = bridge->settings->max_message_bytes;
     TAILQ_INIT(&bridge->cache);
     TAILQ_INIT(&bridge->sessions);
     TAILQ_INIT(&bridge->lanes);
@@ -233,7 +234,7 @@ void bridge_attach(struct bridge *bridge, struct sandbox *sandbox)
         session_rehome(session);
 
     bridge->sandbox = sandbox;
-    bridge->measured_ms = 0;
+    bridge->capacity = bridge->measured_ms = 0;
     if (adopt_processes(bridge, &err) < 0)
         bridge_set_lost(bridge, 0, err.text);
     bridge_kick(bridge);

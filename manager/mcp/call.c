@@ -226,6 +226,11 @@ int call_keep(struct call *call, struct span text)
     return 0;
 }
 
+bool call_needs_text(const struct call *call)
+{
+    return (call->session && call->lane->modern) || call->method == RPC_SUBSCRIBE;
+}
+
 void call_parse(const struct call *call, struct rpc_message *request)
 {
     const char *problem;
@@ -268,6 +273,10 @@ void call_send(struct call *call, const struct rpc_message *request)
     lane->touched |= call->method == RPC_TOOLS_CALL;
     if (call->method == RPC_LISTEN)
         return;
+    if (!call_needs_text(call)) {
+        lane->bridge->held_bytes -= call->text.len;
+        buf_done(&call->text);
+    }
     call_move(call, &lane->running);
     call->deadline_ms = settings->call_timeout_ms ? clock_now_ms() + settings->call_timeout_ms : 0;
 }

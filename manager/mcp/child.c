@@ -8,7 +8,7 @@
 #define EOF_GRACE_MS 500
 #define SIGNAL_GRACE_MS 2000
 #define NOISE_LINES_PER_SECOND 200
-#define NOISE_LINE_MAX_BYTES 4096
+#define NOISE_LINE_MAX_BYTES (16 * KIB)
 #define WHY_SIZE 256
 
 static struct child *child_of(struct wire *wire)
@@ -25,10 +25,13 @@ void child_log(struct child *child, const char *text, size_t len)
         child->noise_second = second;
         child->noise_lines = 0;
     }
-    if (++child->noise_lines <= NOISE_LINES_PER_SECOND)
-        instance_log(instance, text, len);
-    else if (child->noise_lines == NOISE_LINES_PER_SECOND + 1)
+    /* A long line is not cut short: half of a secret would get past the mask. */
+    if (++child->noise_lines == NOISE_LINES_PER_SECOND)
         instance_logf(instance, "too much output on stdout that is not MCP; some is left out");
+    else if (child->noise_lines < NOISE_LINES_PER_SECOND && len > NOISE_LINE_MAX_BYTES)
+        instance_logf(instance, "a line of %zu bytes on stdout is left out", len);
+    else if (child->noise_lines < NOISE_LINES_PER_SECOND)
+        instance_log(instance, text, len);
 }
 
 static void on_line(struct wire *wire, const char *text, size_t len)
@@ -65,7 +68,7 @@ static void on_line(struct wire *wire, const char *text, size_t len)
         if (relay_fault(child, &skim, why))
             return;
     }
-    child_log(child, text, MIN(len, NOISE_LINE_MAX_BYTES));
+    child_log(child, text, len);
 }
 
 static void on_too_long(struct wire *wire, const struct scan_skim *skim)
@@ -75,15 +78,19 @@ static void on_too_long(struct wire *wire, const struct scan_skim *skim)
 
     child->mid_line = false;
     snprintf(why, sizeof(why), "the server's message is larger than %s (BULKHEAD_MAX_MESSAGE_SIZE)",
-             format_bytes(wire->max_line_bytes, limit));
+             format_bytes(wire->group->max_line_bytes, limit));
     child_log(child, why, strlen(why));
     relay_fault(child, skim, why);
 }
 
-/* It is no use without its pipes. Its exit, which usually is the cause, is reported as unasked. */
+/* It is no use without its pipes. Its exit, which usually is the cause, is reported as unasked.
+ * One that has never answered may yet turn out to speak HTTP, so the lifecycle decides there. */
 static void on_broken(struct wire *wire)
 {
-    sandbox_process_stop(child_of(wire)->process, EOF_GRACE_MS, SIGNAL_GRACE_MS);
+    struct child *child = child_of(wire);
+
+    if (child->bridge->ready)
+        sandbox_process_stop(child->process, EOF_GRACE_MS, SIGNAL_GRACE_MS);
 }
 
 static const struct wire_hooks wire_hooks = { on_line, on_too_long, on_broken };
@@ -147,7 +154,7 @@ struct child *child_adopt(struct bridge *bridge, struct sandbox_process *process
     int r = !child ? -ENOMEM
                    : wire_open(&child->wire, bridge->instance->manager->base,
                                sandbox_process_stdin(process), sandbox_process_stdout(process),
-                               bridge->settings->max_message_bytes, &wire_hooks);
+                               &bridge->wires, &wire_hooks);
     if (r < 0) {
         error_format(err, r, true, "could not be connected to");
         return NULL;
@@ -159,10 +166,9 @@ struct child *child_adopt(struct bridge *bridge, struct sandbox_process *process
     child->next_id = 1;
     if (sandbox_process_inherited(process)) {
         /* No earlier manager can have sent more than one request a microsecond since the boot,
-         * so these ids are new. The empty line ends one that it left half written. */
+         * so these ids are new. */
         child->next_id = (int64_t)clock_now_us();
-        child->mid_line = true;
-        wire_end_line(&child->wire);
+        child->answered = child->mid_line = true;
     }
     sandbox_process_on_exit(process, on_process_exit, child);
     TAILQ_INSERT_TAIL(&bridge->children, child, link);

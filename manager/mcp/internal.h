@@ -62,6 +62,7 @@ struct bridge {
     TAILQ_HEAD(, lane) lanes;
     TAILQ_HEAD(, lane) queue; /* those that wait for a process */
     TAILQ_HEAD(, child) children;
+    struct wire_group wires;
     TAILQ_HEAD(, exchange) exchanges;
     TAILQ_HEAD(, replay_event) replay;
     struct lane *shared;
@@ -71,10 +72,9 @@ struct bridge {
     int64_t
         next_number; /* for streams and asks; starts from the clock, so no manager repeats one */
 
-    size_t capacity; /* how many processes fit, as of measured_ms */
+    size_t capacity; /* how many processes fit, as of measured_ms; 0 before that */
     uint64_t measured_ms;
 
-    bool heard;                  /* from any process, since the last health check */
     uint64_t health_deadline_ms; /* 0 unless a check is under way */
 
     struct event *work, *tick;
@@ -102,6 +102,8 @@ struct child {
     enum child_state state;
     bool answered; /* it has started up */
     bool mid_line; /* inherited, so its first line may be the end of one */
+    bool heard;    /* since the last health check */
+    unsigned missed_checks;
     int64_t next_id;
     int64_t probe_id;         /* of an unanswered `server/discover`, or 0 */
     uint64_t silent_since_ms; /* when it was seen to have read that question, or 0 */
@@ -271,7 +273,10 @@ void probe_answered(struct child *child, const struct rpc_message *response);
 void probe_greeted(struct child *child);
 /* Whether the exit is put down to the question, in which case another process has been started. */
 bool probe_survives_exit(struct bridge *bridge, bool had_read_question);
-void probe_heard(struct bridge *bridge);
+void probe_heard(struct child *child);
+/* Sends a request that changes nothing and that no call waits for. False if there is none that
+ * this process can be sent. */
+bool probe_poke(struct child *child);
 void probe_tick(struct bridge *bridge, uint64_t now_ms);
 
 /* pool.c: who gets a process, and who gives one up */
@@ -317,6 +322,9 @@ MUST_USE int call_internal(struct lane *lane, enum rpc_method method, struct spa
 void call_move(struct call *call, struct call_list *list);
 /* Keeps a copy of the request. On failure the call has been answered. */
 MUST_USE int call_keep(struct call *call, struct span text);
+/* Whether it must be kept once it is sent: a modern server may want it again, with input, and a
+ * subscription is noted when it succeeds. */
+bool call_needs_text(const struct call *call);
 /* The kept request, taken apart again. */
 void call_parse(const struct call *call, struct rpc_message *request);
 void call_send(struct call *call, const struct rpc_message *request);

@@ -125,6 +125,9 @@ static void serve_modern(struct lane *lane)
 {
     lane->modern = true;
     lane->offers = offers_from_result(span_of_buf(&lane->bridge->server.discovery));
+    /* With no handshake, only this tells the pool that the process is up. */
+    if (!lane->child->answered)
+        child_request(lane->child, RPC_DISCOVER, (struct span){ 0 }, true);
     begin_service(lane);
 }
 
@@ -234,6 +237,9 @@ void lane_resume(struct lane *lane, struct child *child)
     lane->state = LANE_SERVING;
     lane->touched = lane->several_users = true;
     lane->last_used_ms = clock_now_ms();
+    /* The last manager may have left half a line. A whole one ends it, and unlike a bare line
+     * break it is harmless if there was none. */
+    probe_poke(child);
     notice_watch(lane);
     lane_flush(lane);
     bridge_arm_tick(lane->bridge, TICK_MS);

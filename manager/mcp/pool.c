@@ -5,8 +5,8 @@
 #include "manager/sandbox/sandbox.h"
 
 /* New processes may fill this much of a limit; past the second mark, idle ones go at once. */
-#define FILL_PERCENT 70
-#define PRESSURE_PERCENT 85
+#define FILL_PERCENT 80
+#define PRESSURE_PERCENT 90
 #define MEASURE_EVERY_MS 200
 /* A client between two calls is not idle: taking its process would only start another. */
 #define MIN_IDLE_MS 250
@@ -24,22 +24,19 @@ static struct census take_census(const struct bridge *bridge)
     TAILQ_FOREACH(child, &bridge->children, link) {
         census.all++;
         census.stopping += child->state == CHILD_STOPPING;
-        census.starting += child->state != CHILD_STOPPING && !child->answered && !child->mid_line;
+        census.starting += child->state != CHILD_STOPPING && !child->answered;
         if (child->state == CHILD_SPARE)
             census.spare = child;
     }
     return census;
 }
 
-/* How many processes fit under `percent` of a limit. One that is starting or stopping has less
- * than its share, so the average is taken over the others, and errs on the high side. */
+/* How many processes of the present average size fit under `percent` of a limit. */
 static size_t fit(const struct census *census, uint64_t used, uint64_t limit, unsigned percent)
 {
-    size_t settled = census->all - census->starting - census->stopping;
-
-    if (limit == 0 || used == 0)
+    if (limit == 0 || census->all == 0)
         return SIZE_MAX;
-    return (size_t)(limit * percent / 100 / MAX(used / MAX(settled, 1), 1));
+    return (size_t)(limit * percent / 100 / MAX(used / census->all, 1));
 }
 
 static size_t measure(const struct bridge *bridge, const struct census *census, unsigned percent)
@@ -57,16 +54,23 @@ static size_t measure(const struct bridge *bridge, const struct census *census, 
     return MAX(capacity, 1);
 }
 
+/* 0 while it cannot be told. */
 static size_t capacity_of(struct bridge *bridge, const struct census *census, uint64_t now_ms)
 {
-    /* Until one process is up, nothing says what another would take. */
-    if (bridge->instance->spec.sessions == SPEC_SESSIONS_SHARED || census->all == 0 ||
-        census->starting == census->all)
+    if (bridge->instance->spec.sessions == SPEC_SESSIONS_SHARED || census->all == 0)
         return 1;
-    if (bridge->measured_ms == 0 || now_ms - bridge->measured_ms >= MEASURE_EVERY_MS) {
-        bridge->capacity = measure(bridge, census, FILL_PERCENT);
-        bridge->measured_ms = now_ms;
-    }
+    /* Until a process has been measured, nothing says what another would take. */
+    if (bridge->capacity == 0 && census->starting + census->stopping > 0)
+        return 0;
+    if (bridge->measured_ms != 0 && now_ms - bridge->measured_ms < MEASURE_EVERY_MS)
+        return bridge->capacity;
+
+    /* A process that is starting or stopping lowers the average, so beside one of those a
+     * measurement can only lower the capacity. */
+    size_t capacity = measure(bridge, census, FILL_PERCENT);
+    bool settled = census->starting == 0 && census->stopping == 0;
+    bridge->capacity = settled ? capacity : MIN(capacity, bridge->capacity);
+    bridge->measured_ms = now_ms;
     return bridge->capacity;
 }
 
@@ -158,7 +162,8 @@ void pool_run(struct bridge *bridge)
         struct census census = take_census(bridge);
         size_t capacity = census.spare ? SIZE_MAX : capacity_of(bridge, &census, now_ms);
         if (census.all >= capacity) {
-            make_room(bridge, &census, capacity, now_ms);
+            if (capacity > 0)
+                make_room(bridge, &census, capacity, now_ms);
             bridge_arm_tick(bridge, TICK_SOON_MS);
             return;
         }

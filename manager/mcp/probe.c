@@ -4,10 +4,12 @@
  * nothing, so the first client gets that same process. Any answer means ready. A server that
  * ignores the question or dies of it gets the shared lane's `initialize` instead. */
 #include "manager/mcp/internal.h"
+#include "manager/sandbox/sandbox.h"
 
 /* Silence counts from when the question was read, so a slow start is not taken for it. */
 #define IGNORED_AFTER_MS 1500
 #define WEDGED_AFTER_MS 10000
+#define MAX_MISSED_CHECKS 2
 
 static void ask(struct child *child)
 {
@@ -18,7 +20,7 @@ void probe_begin(struct child *child)
 {
     struct bridge *bridge = child->bridge;
 
-    if (child->mid_line && bridge->server.known) {
+    if (sandbox_process_inherited(child->process) && bridge->server.known) {
         bridge_set_ready(bridge);
     } else if (bridge->server.shuns_probe || bridge->probe_was_fatal) {
         lane_bind(bridge->shared, child);
@@ -110,22 +112,23 @@ static void watch_start(struct bridge *bridge, uint64_t now_ms)
 
 static void report_health(struct bridge *bridge, bool healthy)
 {
-    bridge->heard = false;
     bridge->health_deadline_ms = 0;
     bridge->due.health = true;
     bridge->due.healthy = healthy;
     bridge_kick(bridge);
 }
 
-void probe_heard(struct bridge *bridge)
+void probe_heard(struct child *child)
 {
-    bridge->heard = true;
-    if (bridge->health_deadline_ms != 0)
-        report_health(bridge, true);
+    child->answered = child->heard = true;
+    child->missed_checks = 0;
+    if (child->bridge->health_deadline_ms != 0) {
+        child->heard = false;
+        report_health(child->bridge, true);
+    }
 }
 
-/* No call waits for the answer, so it is dropped after probe_heard(). */
-static bool ask_for_sign_of_life(struct child *child)
+bool probe_poke(struct child *child)
 {
     const struct lane *lane = child->lane;
     const struct span none = { 0 };
@@ -145,18 +148,36 @@ static bool ask_for_sign_of_life(struct child *child)
     return false;
 }
 
+static bool shows_life(const struct child *child)
+{
+    return child->state != CHILD_STOPPING &&
+           (child->heard || (child->lane && child->lane->calls > 0));
+}
+
+/* The instance is healthy while any of its processes is. One that hangs beside healthy ones is
+ * stopped alone, and its session gets another. */
 void bridge_check_health(struct bridge *bridge, unsigned timeout_ms)
 {
-    bool busy = false, asked = false;
+    bool alive = false, asked = false, responsive = false;
     struct child *child;
 
     TAILQ_FOREACH(child, &bridge->children, link)
-        busy |= child->lane && child->lane->calls > 0;
-    if (!busy && !bridge->heard)
-        TAILQ_FOREACH(child, &bridge->children, link)
-            asked |= ask_for_sign_of_life(child);
+        responsive |= child->state == CHILD_BOUND && child->missed_checks == 0;
 
-    if (!asked) {
+    TAILQ_FOREACH(child, &bridge->children, link) {
+        if (shows_life(child)) {
+            alive = true;
+        } else if (responsive && child->lane && child->missed_checks >= MAX_MISSED_CHECKS) {
+            instance_logf(bridge->instance, "stopped a session's process that no longer answers");
+            child_stop(child, "the server no longer answers");
+        } else if (probe_poke(child)) {
+            child->missed_checks++;
+            asked = true;
+        }
+        child->heard = false;
+    }
+
+    if (alive || !asked) {
         report_health(bridge, true);
         return;
     }

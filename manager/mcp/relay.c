@@ -1,7 +1,5 @@
 #include "manager/mcp/internal.h"
 
-#define LOGGED_MAX_BYTES 4096
-
 static void note_subscription(struct call *call)
 {
     struct rpc_message request;
@@ -62,7 +60,6 @@ static void relay_response(struct child *child, const struct rpc_message *respon
     struct lane *lane = child->lane;
     struct digits digits;
 
-    child->answered = true;
     if (child->probe_id != 0 &&
         (child->state == CHILD_PROBING ||
          scan_same(response->id, span_of_number(child->probe_id, &digits)))) {
@@ -122,8 +119,7 @@ static void relay_log(struct lane *lane, const struct rpc_message *notice)
         session_send(lane->owner, session_current_call(lane->owner), &text, URGENCY_CHATTER);
         return;
     }
-    child_log(lane->child, notice->params.data ? notice->params.data : "",
-              MIN(notice->params.len, LOGGED_MAX_BYTES));
+    child_log(lane->child, notice->params.data ? notice->params.data : "", notice->params.len);
 
     struct call *call = sole_caller(lane);
     if (call && call->session && level >= call->session->log_level)
@@ -178,7 +174,7 @@ void relay_message(struct child *child, const struct rpc_message *message)
 {
     struct lane *lane = child->lane;
 
-    probe_heard(child->bridge);
+    probe_heard(child);
     if (message->kind == RPC_RESPONSE)
         relay_response(child, message);
     else if (message->kind == RPC_NOTIFICATION && lane)

@@ -101,10 +101,7 @@ static void forward(struct call *call, const struct rpc_message *request)
     if (!call->session && call->method == RPC_TOOLS_CALL && refuse_mismatch(call, request))
         return;
 
-    /* A modern server may want the request again, with input; a subscription is noted if it works.
-     */
-    if (((translated && lane->modern) || call->method == RPC_SUBSCRIBE) &&
-        call_keep(call, request->text) < 0)
+    if (call_needs_text(call) && call_keep(call, request->text) < 0)
         return;
     if (!lane->owner)
         note_user(lane, call);

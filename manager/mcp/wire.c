@@ -1,12 +1,18 @@
 #include "manager/mcp/wire.h"
 
+#include "base/clock.h"
+
 #include <event2/event.h>
 #include <string.h>
 #include <sys/ioctl.h>
 #include <unistd.h>
 
-/* One read for each turn of the loop, so that a flood takes no more than its share. */
-#define READ_BYTES (64 * KIB)
+/* One read for each turn of the loop, and a smaller one when its lines prove slow to handle, so
+ * that a flood takes no more than its share. */
+#define READ_MAX_BYTES (64 * KIB)
+#define READ_MIN_BYTES 512
+#define TURN_US 1000
+#define LONG_LINE_BYTES (256 * KIB)
 /* The most that a pipe can be made to hold. */
 #define DRAIN_MAX_BYTES MIB
 
@@ -19,7 +25,7 @@ static void fail(struct wire *wire)
 static void keep_piece(struct wire *wire, const char *text, size_t len)
 {
     /* The one byte more is for the CR of a line that ends in CRLF. */
-    if (!wire->skimming && wire->partial.len + len > wire->max_line_bytes + 1) {
+    if (!wire->skimming && wire->partial.len + len > wire->group->max_line_bytes + 1) {
         wire->skimming = true;
         wire->skim = (struct scan_skim){ 0 };
         scan_skim(&wire->skim, buf_str(&wire->partial), wire->partial.len);
@@ -35,7 +41,7 @@ static void deliver(struct wire *wire, const char *text, size_t len)
 {
     if (len > 0 && text[len - 1] == '\r')
         len--;
-    if (len <= wire->max_line_bytes) {
+    if (len <= wire->group->max_line_bytes) {
         wire->hooks->line(wire, text, len);
         return;
     }
@@ -64,8 +70,8 @@ static void end_of_line(struct wire *wire, const char *text, size_t len)
 /* Returns what read() did, with a negative errno in place of -1. */
 static ssize_t read_once(struct wire *wire)
 {
-    char chunk[READ_BYTES];
-    ssize_t n = read(event_get_fd(wire->readable), chunk, sizeof(chunk));
+    char chunk[READ_MAX_BYTES];
+    ssize_t n = read(event_get_fd(wire->readable), chunk, wire->read_bytes);
     if (n <= 0)
         return n < 0 ? -errno : 0;
 
@@ -88,10 +94,50 @@ static void end_of_output(struct wire *wire)
         end_of_line(wire, "", 0);
 }
 
+static void resume_group(struct wire_group *group)
+{
+    group->leader = NULL;
+    for (struct wire *wire; (wire = LIST_FIRST(&group->paused));) {
+        LIST_REMOVE(wire, paused_link);
+        wire->paused = false;
+        event_add(wire->readable, NULL);
+    }
+}
+
+static void settle_with_group(struct wire *wire)
+{
+    struct wire_group *group = wire->group;
+    size_t held = wire->readable ? wire->partial.len : 0;
+    bool shrank = held < wire->held_bytes;
+
+    group->held_bytes += held - wire->held_bytes;
+    wire->held_bytes = held;
+    if (group->leader == wire && shrank)
+        resume_group(group);
+    if (held < LONG_LINE_BYTES || group->held_bytes <= group->max_line_bytes ||
+        group->leader == wire)
+        return;
+
+    if (!group->leader) {
+        group->leader = wire;
+    } else if (event_del(wire->readable) == 0) {
+        LIST_INSERT_HEAD(&group->paused, wire, paused_link);
+        wire->paused = true;
+    }
+}
+
 static void on_readable(UNUSED evutil_socket_t fd, UNUSED short what, void *arg)
 {
     struct wire *wire = arg;
+    uint64_t started_us = clock_now_us();
     ssize_t n = read_once(wire);
+
+    uint64_t spent_us = clock_now_us() - started_us;
+    if (spent_us > TURN_US)
+        wire->read_bytes = MAX(wire->read_bytes / 4, READ_MIN_BYTES);
+    else if (spent_us < TURN_US / 2)
+        wire->read_bytes = MIN(wire->read_bytes * 2, READ_MAX_BYTES);
+    settle_with_group(wire);
 
     if (n > 0 || n == -EAGAIN || n == -EINTR)
         return;
@@ -142,9 +188,9 @@ static void on_writable(evutil_socket_t fd, UNUSED short what, void *arg)
 }
 
 int wire_open(struct wire *wire, struct event_base *base, int stdin_fd, int stdout_fd,
-              size_t max_line_bytes, const struct wire_hooks *hooks)
+              struct wire_group *group, const struct wire_hooks *hooks)
 {
-    *wire = (struct wire){ .hooks = hooks, .max_line_bytes = max_line_bytes };
+    *wire = (struct wire){ .hooks = hooks, .group = group, .read_bytes = READ_MAX_BYTES };
     if (stdin_fd < 0 || stdout_fd < 0)
         return -EBADF;
 
@@ -164,6 +210,10 @@ void wire_close(struct wire *wire)
         event_free(take_ptr(wire->readable));
     if (wire->writable)
         event_free(take_ptr(wire->writable));
+    if (wire->paused)
+        LIST_REMOVE(wire, paused_link);
+    wire->paused = false;
+    settle_with_group(wire);
 }
 
 void wire_done(struct wire *wire)

@@ -19,11 +19,24 @@ struct wire_hooks {
     void (*broken)(struct wire *wire);
 };
 
+/* One instance's wires. Once their unfinished lines add up to the longest that is allowed, only one
+ * long line at a time is read on, and the other servers wait on their pipes. Start from zeros. */
+struct wire_group {
+    size_t max_line_bytes;
+    size_t held_bytes;
+    struct wire *leader;
+    LIST_HEAD(, wire) paused;
+};
+
 struct wire {
     const struct wire_hooks *hooks;
+    struct wire_group *group;
     struct event *readable, *writable; /* NULL once closed */
-    size_t max_line_bytes;
+    size_t read_bytes;
     struct buf partial; /* the start of a line */
+    size_t held_bytes;  /* as counted in the group */
+    bool paused;
+    LIST_ENTRY(wire) paused_link;
     bool skimming;
     struct scan_skim skim;
     struct buf output;
@@ -33,7 +46,7 @@ struct wire {
 
 /* The fds are borrowed, and must be non-blocking. */
 MUST_USE int wire_open(struct wire *wire, struct event_base *base, int stdin_fd, int stdout_fd,
-                       size_t max_line_bytes, const struct wire_hooks *hooks);
+                       struct wire_group *group, const struct wire_hooks *hooks);
 /* Stops reading and writing; wire_done() also frees the buffers. Both may be repeated. */
 void wire_close(struct wire *wire);
 void wire_done(struct wire *wire);

@@ -132,6 +132,13 @@ def test_messages_up_to_the_limit_arrive_whole(puppet):
         assert len(writing.result()) > 8 * 2**20 - 100
 
 
+def test_long_lines_of_several_processes_take_turns(puppet):
+    sessions = [Session(puppet) for _ in range(5)]
+    with ThreadPoolExecutor(5) as pool:
+        texts = pool.map(lambda session: session.text("big", {"size": 7 * 2**20}), sessions)
+    assert all(len(text) > 7 * 2**20 - 100 for text in texts)
+
+
 def test_a_pretty_printed_body_is_one_line(puppet):
     session = Session(puppet)
     body = "\ufeff" + json.dumps(tool_call("echo", text="a\nb"), indent=2).replace("\n", "\r\n")

@@ -253,3 +253,14 @@ def test_the_cache_keeps_a_list_for_each_kind_of_client(daemon):
     wait_asleep(instance)
     assert [plain.tools(), sampler.tools()] == lists
     assert instance.get()["state"] == "sleeping"
+
+
+def test_a_hung_process_is_replaced_alone(make_daemon):
+    instance = make_daemon(BULKHEAD_HEALTH_INTERVAL="500ms").create(puppet_spec())
+    hung, neighbour = Session(instance), Session(instance)
+    names, held = [hung.process(), neighbour.process()], neighbour.hold("kept")
+    hung.use("freeze")
+    wait_for(lambda: len(server_pids(instance.daemon)) == 1, "the hung process's end")
+    assert hung.process() != names[0] and neighbour.process() == names[1]
+    assert instance.get()["restarts"] == 0
+    held.close()
