@@ -63,18 +63,23 @@ static int make_for(const struct account *account, const char *path, mode_t mode
     return 0;
 }
 
+int account_default_directories(struct error *err)
+{
+    if (geteuid() != 0 || !str_empty(getenv("BULKHEAD_STATE_DIR")) || getenv("STATE_DIRECTORY"))
+        return 0;
+    if (setenv("STATE_DIRECTORY", PLACES_SYSTEM_STATE, 1) < 0 ||
+        setenv("RUNTIME_DIRECTORY", PLACES_SYSTEM_RUNTIME, 0) < 0)
+        return error_oom(err);
+    return 0;
+}
+
 int account_make_directories(const struct account *account, struct error *err)
 {
     if (!account->from_root)
         return 0;
 
-    if (str_empty(getenv("BULKHEAD_STATE_DIR")) && !getenv("STATE_DIRECTORY") &&
-        (setenv("STATE_DIRECTORY", PLACES_SYSTEM_STATE, 1) < 0 ||
-         setenv("RUNTIME_DIRECTORY", PLACES_SYSTEM_RUNTIME, 0) < 0))
-        return error_oom(err);
-
     CLEANUP(settings_done) struct settings settings = { 0 };
-    if (settings_load(&settings, err) < 0 ||
+    if (account_default_directories(err) < 0 || settings_load_paths(&settings, err) < 0 ||
         make_for(account, settings.state_dir, S_IRWXU, err) < 0 ||
         make_for(account, settings.data_dir, S_IRWXU, err) < 0)
         return error_code(err);

@@ -27,8 +27,10 @@ struct account {
 MUST_USE int account_choose(const char *wanted, const char *fallback, struct account *ret_account,
                             struct error *err);
 
-/* While still root: points the settings that are unset at the system's directories, and makes the
- * missing ones for the account. */
+/* For root, points the settings that are unset at the system's directories. */
+MUST_USE int account_default_directories(struct error *err);
+
+/* The same, and makes the missing ones for the account. */
 MUST_USE int account_make_directories(const struct account *account, struct error *err);
 
 /* Becomes the account for good, with no other group, and sets HOME and USER to match. */

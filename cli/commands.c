@@ -4,13 +4,13 @@
 
 #define COMMANDS(...) ((const struct cli_command *const[]){ __VA_ARGS__, NULL })
 
-extern const struct cli_command command_approve, command_audit, command_call, command_complete,
-    command_config, command_exec, command_image_import, command_image_ls, command_image_prune,
-    command_image_pull, command_image_rm, command_inspect, command_logs, command_manual, command_ps,
-    command_restart, command_rm, command_run, command_secret_ls, command_secret_rm,
-    command_secret_set, command_serve, command_token_create, command_token_ls, command_token_revoke,
-    command_tools, command_top, command_up, command_update, command_workspace_ls,
-    command_workspace_rm, command_workspace_set;
+extern const struct cli_command command_approve, command_audit, command_backup, command_call,
+    command_complete, command_config, command_doctor, command_exec, command_image_import,
+    command_image_ls, command_image_prune, command_image_pull, command_image_rm, command_inspect,
+    command_logs, command_manual, command_ps, command_restart, command_restore, command_rm,
+    command_run, command_secret_ls, command_secret_rm, command_secret_set, command_serve,
+    command_token_create, command_token_ls, command_token_revoke, command_tools, command_top,
+    command_up, command_update, command_workspace_ls, command_workspace_rm, command_workspace_set;
 
 const struct command_section command_sections[] = {
     { "Start servers", COMMANDS(&command_run, &command_serve, &command_up) },
@@ -24,7 +24,8 @@ const struct command_section command_sections[] = {
                &command_secret_ls, &command_secret_rm) },
     { "Manage images", COMMANDS(&command_image_pull, &command_image_import, &command_image_ls,
                                 &command_image_rm, &command_image_prune) },
-    { "Look after the host", COMMANDS(&command_audit, &command_complete, &command_manual) },
+    { "Look after the host", COMMANDS(&command_doctor, &command_audit, &command_backup,
+                                      &command_restore, &command_complete, &command_manual) },
     { 0 },
 };
 

@@ -5,38 +5,14 @@
 #include "cgroup/cgroup.h"
 #include "cli/places.h"
 #include "cli/sockets.h"
-#include "config.h"
-
-#include <libgen.h>
 
 static int open_programs(struct launcher_config *launcher, struct error *err)
 {
-    const struct {
-        const char *name;
-        int *fd;
-    } programs[] = {
-        { "manager", &launcher->manager_fd },
-        { "gateway", &launcher->gateway_fd },
-        { "fetcher", &launcher->fetcher_fd },
-        { "init", &launcher->init_fd },
-    };
-    AUTO_FREE char *self = realpath("/proc/self/exe", NULL);
-    if (!self)
-        return error_set(err, errno, "find this program through /proc/self/exe");
-    const char *bin = dirname(self);
-
-    for (size_t i = 0; i < ARRAY_LEN(programs); i++) {
-        AUTO_FREE char *path =
-            str_format("%s/" BULKHEAD_LIBEXEC_FROM_BIN "/%s", bin, programs[i].name);
-        if (!path)
-            return error_oom(err);
-        *programs[i].fd = open(path, O_RDONLY | O_CLOEXEC);
-        if (*programs[i].fd < 0) {
-            error_format(err, errno, true, "open %s", path);
-            return error_hint(err, "run an installed bulkhead, as 'meson install' or the package "
-                                   "lays it out");
-        }
-    }
+    if ((launcher->manager_fd = places_open_program("manager", err)) < 0 ||
+        (launcher->gateway_fd = places_open_program("gateway", err)) < 0 ||
+        (launcher->fetcher_fd = places_open_program("fetcher", err)) < 0 ||
+        (launcher->init_fd = places_open_program("init", err)) < 0)
+        return error_code(err);
     return 0;
 }
 

@@ -23,6 +23,7 @@ cli_sources = files(
   'account.c',
   'approve.c',
   'audit.c',
+  'backup/command.c',
   'call.c',
   'cli.c',
   'client.c',
@@ -31,6 +32,8 @@ cli_sources = files(
   'complete.c',
   'connection.c',
   'daemon.c',
+  'doctor.c',
+  'doctor_scale.c',
   'exec.c',
   'help.c',
   'image.c',
@@ -62,6 +65,10 @@ cli_dep = declare_dependency(
   dependencies: cli_deps,
 )
 bulkhead = executable('bulkhead', 'main.c', dependencies: cli_dep, install: true)
+
+executable('archiver', 'backup/archiver.c', 'backup/pack.c', 'backup/save.c', 'backup/restore.c',
+  dependencies: [base_dep, dependency('libarchive'), dependency('sqlite3')],
+  install: true, install_dir: libexec_dir)
 
 if meson.can_run_host_binaries()
   custom_target('bulkhead.1',

@@ -2,9 +2,28 @@
 
 #include "base/file.h"
 #include "base/str.h"
+#include "config.h"
 #include "manager/settings.h"
 
+#include <libgen.h>
 #include <sys/file.h>
+
+int places_open_program(const char *name, struct error *err)
+{
+    AUTO_FREE char *self = realpath("/proc/self/exe", NULL);
+    if (!self)
+        return error_set(err, errno, "find this program through /proc/self/exe");
+    AUTO_FREE char *path = str_format("%s/" BULKHEAD_LIBEXEC_FROM_BIN "/%s", dirname(self), name);
+    if (!path)
+        return error_oom(err);
+
+    int fd = open(path, O_RDONLY | O_CLOEXEC);
+    if (fd >= 0)
+        return fd;
+    error_format(err, errno, true, "open %s", path);
+    return error_hint(err,
+                      "run an installed bulkhead, as 'meson install' or the package lays it out");
+}
 
 char *places_socket(bool *ret_named)
 {

@@ -1,4 +1,4 @@
-/* Where state is kept when nobody says, and the rules for those directories. */
+/* Where things are when nobody says, and the rules for the directories that hold state. */
 #pragma once
 
 #include "base/error.h"
@@ -11,6 +11,9 @@
 /* With a uid appended: the data of an account that has no home. */
 #define PLACES_HOMELESS_PREFIX "/var/tmp/bulkhead-uid-"
 #define PLACES_LOCK_FILE "lock"
+
+/* Opens one of our programs in libexec, which is found from this one. Returns its fd. */
+MUST_USE int places_open_program(const char *name, struct error *err);
 
 /* The socket that `serve` would use with this environment, as a new string, or NULL. *ret_named
  * tells whether a setting chose it. */

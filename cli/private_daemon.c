@@ -66,10 +66,16 @@ static int set_environment(const struct private_daemon_config *config, const cha
 
 static void remove_state(void)
 {
+    char *slash = strrchr(state_dir, '/');
     struct error err = { 0 };
 
-    if (state_dir[0] && tree_remove(AT_FDCWD, state_dir, &err) < 0)
+    if (!slash)
+        return;
+    *slash = '\0';
+    AUTO_CLOSE int runs_fd = open(state_dir, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (runs_fd >= 0 && tree_remove(runs_fd, slash + 1, &err) < 0)
         log_debug("%s", err.text);
+    state_dir[0] = '\0';
 }
 
 /* Removes the state of runs that were killed, which is any whose lock is free. */
@@ -182,7 +188,6 @@ void private_daemon_stop(void)
         kill(launcher_pid, SIGTERM);
     reap();
     remove_state();
-    state_dir[0] = '\0';
 }
 
 /* The launcher has ended or is about to. Replaces err with its own account, if it gives one. */
