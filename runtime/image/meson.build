@@ -52,3 +52,5 @@ executable('fetcher', 'fetcher.c', dependencies: fetcher_dep,
   install: true, install_dir: libexec_dir)
 
 test_deps += fetcher_dep
+unit_tests += ['image_names', 'image_worker']
+fuzzers += ['layer', 'manifest', 'reference']

@@ -21,9 +21,10 @@ LONG = "n" * 200
 
 STACKS = {
     "whiteouts": [
-        [directory("d"), file("d/a"), file("d/b"), file("e/sub/c"), symlink("l", "d"), file("f")],
+        [directory("d"), file("d/a"), file("d/b"), file("e/sub/c"), symlink("l", "d"),
+         file("f", "old")],
         [whiteout("d/a"), whiteout("e"), whiteout("l"), whiteout("never"), whiteout("no/where")],
-        [directory("alone"), whiteout("alone/never"), file("e/again"), whiteout("f"), file("f", "2")],
+        [directory("alone"), whiteout("alone/never"), file("e/again"), whiteout("f"), file("f")],
     ],
     "whiteout after its own layer's entry": [
         [file("d/old"), file("f", "old")],
@@ -59,7 +60,7 @@ STACKS = {
     "names": [[
         file("./dot"), file("/absolute"), file("../../climbing"), file("a//b/./c/../d"),
         file(f"{LONG}/{LONG}/{LONG}"), symlink("long", f"{LONG}/{LONG}"), file("caf\u00e9"),
-        file("cafe\u0301", "decomposed"), file("latin\udce9"), file("sp ace\nline"),
+        file("cafe\u0301", "decomposed"), file("latin\udce9"), file("a/sp ace\nline"),
     ]],
     "modes": [[
         directory("closed", 0o500), file("closed/none", "x", 0), file("setuid", "", 0o6755),
@@ -102,8 +103,12 @@ def assert_equals_umoci(daemon, scratch, stack):
     ], check=True, capture_output=True).stdout
 
     instance = start(daemon, image)
-    excluded = " ".join(f"--exclude=./{name}" for name in ADDED_BY_SANDBOX)
-    ours = shell(instance, f"tar c {excluded} -C / .", text=False)
+    ours = shell(instance, f"""
+        for name in $(ls -A /); do
+            case $name in {"|".join(ADDED_BY_SANDBOX)}) ;; *) set -- "$@" "$name" ;; esac
+        done
+        tar c -C / rig/sh "$@"
+    """, text=False)
     instance.delete()
     assert read_tree(ours) == read_tree(theirs, expected_mode)
 
@@ -190,7 +195,7 @@ def test_every_compression_and_tar_dialect(module_daemon, scratch):
         sparse.seek(1 << 20)
         sparse.write(b"data")
         sparse.truncate(3 << 20)
-    mislabelled = Layer(file("mislabelled", "z"), compression="zstd")
+    mislabelled = Layer(file("mistyped", "z"), compression="zstd")
     mislabelled.descriptor["mediaType"] = "application/vnd.oci.image.layer.v1.tar+gzip"
 
     instance = start(module_daemon, runnable(
@@ -204,7 +209,7 @@ def test_every_compression_and_tar_dialect(module_daemon, scratch):
         Layer(tar=b""),
         mislabelled,
     ))
-    sizes = shell(instance, f"stat -c %s plain members frames {LONG}/gnu unended sparse mislabelled")
+    sizes = shell(instance, f"stat -c %s plain members frames {LONG}/gnu unended sparse mistyped")
     assert sizes.split() == ["1", "9000", "9000", "2", "3", str(3 << 20), "1"]
     assert shell(instance, "cat sparse", text=False) == (scratch / "sparse").read_bytes()
 
@@ -266,7 +271,7 @@ def test_hard_links_cannot_reach_outside(module_daemon, canary):
 
 
 def test_root_must_be_a_directory(module_daemon, canary):
-    for root in (symlink(".", canary.parent), symlink("a/..", canary.parent), file("/")):
+    for root in (symlink(".", canary.parent), symlink("a/..", canary.parent), file(".")):
         image = Image(Layer(root, file("canary", "dead")))
         assert "root must be a directory" in refused_import(module_daemon, image)
     load(module_daemon, Image(Layer(directory("./"), file("canary"))))

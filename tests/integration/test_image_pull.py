@@ -107,7 +107,7 @@ def test_validation_reads_only_the_manifest(puller, mock):
 @pytest.mark.parametrize("variable, path", [
     ("HOME", ".docker/config.json"), ("XDG_RUNTIME_DIR", "containers/auth.json"),
 ])
-def test_real_registry_with_a_credential_file(real_registries, make_puller, scratch, variable, path):
+def test_real_registry_with_a_login_file(real_registries, make_puller, scratch, variable, path):
     registry = real_registries[1]
     reference = registry.push("private/app", Image(noise()))
     daemon = make_puller(registry, **{variable: scratch})
@@ -370,7 +370,7 @@ def test_retries_are_bounded_and_honour_retry_after(puller, mock, make_mock):
     replies = [Reply(429, headers={"Retry-After": "1"}), Reply(503)]
     mock.hook = lambda request: replies.pop(0) if replies else None
     pulled(puller, reference)
-    assert mock.requests[1].time - mock.requests[0].time >= 1
+    assert mock.requests[1].arrived - mock.requests[0].arrived >= 1
 
     mock.requests.clear()
     mock.hook = lambda request: Reply(429, headers={"Retry-After": "3600"})

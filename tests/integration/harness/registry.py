@@ -98,7 +98,7 @@ class Request:
     target: str
     headers: http.client.HTTPMessage
     body: bytes
-    time: float = field(default_factory=time.monotonic)
+    arrived: float = field(default_factory=time.monotonic)
 
     @property
     def path(self):
