@@ -1,0 +1,131 @@
+"""Following AgentArea's table in a real Postgres."""
+
+import os
+import signal
+
+from harness import Instance, example_spec, shell_spec, wait_for
+from harness.agentarea import metric, new_id, wait_rounds, wait_state
+
+
+def ids(daemon):
+    return {instance["id"] for instance in daemon.api.get("/instances").json["instances"]}
+
+
+def test_instances_follow_their_rows_and_others_are_left_alone(make_daemon, postgres):
+    kept, changed, removed, stopped, idle, posted, squatted = (new_id() for _ in range(7))
+    for instance_id in (kept, removed, stopped):
+        postgres.put_instance(instance_id, example_spec())
+    postgres.put_instance(changed, shell_spec(environment={"V": "1"}), "ws-2", "pending")
+    postgres.put_instance(idle, example_spec(), status="stopped")
+    postgres.put_instance(new_id(), {"type": "docker"})
+    daemon = make_daemon(DATABASE_URL=postgres.url.replace("postgresql:", "postgresql+asyncpg:"),
+                         BULKHEAD_RECONCILE_INTERVAL="200ms")
+
+    daemon.create(id="own", workspace="ws-1")
+    daemon.create(id=squatted, workspace="elsewhere")
+    daemon.create(id=posted, workspace="ws-1", name=f"Server {posted}")
+    postgres.put_instance(posted, example_spec())
+    postgres.put_instance(squatted, shell_spec())
+    pid = wait_state(daemon, kept, "running")["sandbox"]["pid"]
+    assert wait_state(daemon, changed, "running")["workspace_id"] == "ws-2"
+    wait_rounds(daemon)
+    assert ids(daemon) == {kept, changed, removed, stopped, posted, squatted, "own"}
+
+    postgres.put_instance(kept, example_spec(available_tools=[{"name": "echo"}]))
+    postgres.put_instance(changed, shell_spec(environment={"V": "2"}), "ws-2")
+    postgres.put_instance(stopped, example_spec(), status="stopped")
+    for instance_id in (removed, posted, squatted):
+        postgres.delete_instance(instance_id)
+    wait_for(lambda: ids(daemon) == {kept, changed, squatted, "own"}, "the deletions")
+
+    assert wait_state(daemon, kept, "running")["sandbox"]["pid"] == pid
+    assert Instance(daemon, squatted, None, None).mcp.tools() != ["sh"]
+    assert Instance(daemon, changed, None, None).sh("echo $V").stdout == "2\n"
+    postgres.put_instance(stopped, example_spec(), status="starting")
+    wait_state(daemon, stopped, "running")
+
+
+def test_a_database_that_cannot_be_read_deletes_nothing_and_stalls_nothing(make_daemon, postgres):
+    instance_id = new_id()
+    postgres.put_instance(instance_id, example_spec())
+    daemon = make_daemon(
+        POSTGRES_HOST="127.0.0.1", POSTGRES_PORT=postgres.port, POSTGRES_USER="postgres",
+        POSTGRES_PASSWORD=postgres.password, POSTGRES_DB="postgres",
+        BULKHEAD_RECONCILE_INTERVAL="100ms",
+    )
+    wait_state(daemon, instance_id, "running")
+
+    frozen = postgres.process.cgroup.pids()
+    for pid in frozen:
+        os.kill(pid, signal.SIGSTOP)
+    try:
+        daemon.reload()
+        daemon.create(id="meanwhile")
+    finally:
+        for pid in frozen:
+            os.kill(pid, signal.SIGCONT)
+
+    postgres.sql("ALTER TABLE mcp_server_instances RENAME TO away; DELETE FROM away;")
+    wait_rounds(daemon, "reconciliation_failures_total")
+    postgres.stop()
+    wait_rounds(daemon, "reconciliation_failures_total")
+    assert ids(daemon) == {instance_id, "meanwhile"}
+
+    postgres.start().sql("ALTER TABLE away RENAME TO mcp_server_instances;")
+    wait_state(daemon, instance_id, None)
+    assert ids(daemon) == {"meanwhile"}
+    assert postgres.password not in daemon.log()
+
+
+def test_what_was_deleted_on_purpose_does_not_come_back(make_daemon, postgres, redis):
+    postgres.sql("ALTER TABLE mcp_server_instances DROP COLUMN status;")
+    by_event, by_request = new_id(), new_id()
+    for instance_id in (by_event, by_request):
+        postgres.put_instance(instance_id, example_spec(), status=None)
+    daemon = make_daemon(DATABASE_URL=postgres.url, REDIS_URL=redis.url,
+                         BULKHEAD_RECONCILE_INTERVAL="100ms")
+    wait_state(daemon, by_event, "running")
+    wait_state(daemon, by_request, "running")
+
+    redis.deleted(by_event)
+    daemon.api.delete(f"/instances/{by_request}", expect=200)
+    wait_state(daemon, by_event, None)
+    wait_rounds(daemon)
+    wait_rounds(daemon.reload())
+    assert ids(daemon) == set()
+
+    redis.created(by_request, example_spec())
+    assert wait_state(daemon, by_request, "running")["workspace_id"] == "ws-1"
+    postgres.delete_instance(by_event)
+    wait_rounds(daemon)
+    postgres.put_instance(by_event, example_spec(), status=None)
+    wait_state(daemon, by_event, "running")
+
+
+def test_events_lost_in_an_outage_are_made_good(make_daemon, postgres, redis):
+    daemon = make_daemon(DATABASE_URL=postgres.url, REDIS_URL=redis.url,
+                         BULKHEAD_RECONCILE_INTERVAL="1h")
+    unplaced, missed, short_lived = new_id(), new_id(), new_id()
+    redis.created(short_lived, example_spec())
+    redis.deleted(short_lived)
+    redis.created(unplaced, example_spec())
+    assert wait_state(daemon, unplaced, "running")["workspace_id"].startswith("~")
+
+    redis.kill()
+    wait_for(lambda: metric(daemon, "redis_up") == 0)
+    postgres.put_instance(missed, example_spec())
+    postgres.put_instance(unplaced, example_spec(), "ws-2")
+    redis.start()
+    wait_state(daemon, missed, "running")
+    wait_for(lambda: wait_state(daemon, unplaced, "running")["workspace_id"] == "ws-2")
+    assert ids(daemon) == {unplaced, missed}
+
+
+def test_skip_instance_sync_still_finds_the_workspace(make_daemon, postgres, redis):
+    skipped, announced = new_id(), new_id()
+    for instance_id in (skipped, announced):
+        postgres.put_instance(instance_id, example_spec())
+    daemon = make_daemon(DATABASE_URL=postgres.url, REDIS_URL=redis.url, SKIP_INSTANCE_SYNC="true")
+    redis.created(announced, example_spec())
+    assert wait_state(daemon, announced, "running")["workspace_id"] == "ws-1"
+    assert ids(daemon) == {announced}
