@@ -74,6 +74,21 @@ const struct openapi_shape openapi_shapes[] = {
       "id name workspace_id role:call|manage instances:[string] created_at:time token? "
       "warnings?:[string]" },
     { "Tokens", "Those that the caller may see.", "tokens:[Token] total:integer" },
+
+    { "Command", "The connection is upgraded, and then carries frames.", "argv:[string]" },
+    { "Pin", "A tool's approved definition, and the one that waits for approval.",
+      "tool state approved?:object pending?:object" },
+    { "Pins", "An instance's pinned tools.", "pins:[Pin] total:integer" },
+    { "Approval", "The tools to approve, each with the hash that was shown.", "tools?:any" },
+    { "Approved", "The tools that were approved.", "approved:[string]" },
+    { "Pull", "With progress, the reply is a stream of JSON lines.",
+      "reference workspace_id? if_missing?:boolean progress?:boolean" },
+    { "Import", "The connection is upgraded, and then carries the archive.", "reference" },
+    { "Image", "A stored image.",
+      "reference digest workspace_id? origin:import|registry current:boolean size_bytes:integer "
+      "layers:integer instances:integer stored_at:time" },
+    { "Images", "Every stored image.", "images:[Image] total:integer" },
+    { "Removed", "The images that were removed.", "removed:[object] freed_bytes:integer" },
     { 0 },
 };
 
@@ -94,6 +109,23 @@ const struct openapi_operation openapi_operations[] = {
     { "POST /instances/{id}/update", 200, "Instance" },
     { "GET /instances/{id}/logs", 200, "text/plain",
       .query = "tail?:integer follow?:boolean timestamps?:boolean" },
+
+    { "POST /instances/{id}/exec", 101, .request = "Command" },
+    { "POST /instances/{id}/attach", 101 },
+    { "GET /instances/{id}/pins", 200, "Pins" },
+    { "POST /instances/{id}/approve", 200, "Approved", "Approval" },
+    { "GET /audit", 200, "application/x-ndjson",
+      .query = "workspace? instance? type? token? method? tool? outcome? since? tail?:integer "
+               "follow?:boolean" },
+    { "GET /mcp/{slug}/{path}", 200, "text/event-stream" },
+    { "POST /mcp/{slug}/{path}", 200, "any", "any" },
+    { "DELETE /mcp/{slug}/{path}", 200 },
+
+    { "GET /images", 200, "Images" },
+    { "DELETE /images", 200, "Removed", .query = "reference" },
+    { "POST /images/pull", 200, "Image", "Pull" },
+    { "POST /images/import", 101, .request = "Import" },
+    { "POST /images/prune", 200, "Removed" },
 
     { "GET /instances/health", 200, "Healths", .query = "instance_id?" },
     { "GET /instances/{id}/health", 200, "Health" },
