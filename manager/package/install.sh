@@ -23,6 +23,11 @@ as_typed() {
     exit 0
 }
 
+# An npx with no npm beside it, or a uvx with no uv, is somebody's wrapper.
+comes_with() {
+    found=$(command -v "$TOOL") && [ -x "${found%/*}/$1" ]
+}
+
 make_layer() {
     mkdir -p "$root"
     ln -sfn . /.bulkhead/.bulkhead
@@ -54,7 +59,7 @@ is_installed_already() {
 }
 
 npm_fetch() {
-    if ! command -v npm >/dev/null || is_installed_already "$1"; then
+    if ! comes_with npm || is_installed_already "$1"; then
         as_typed
     fi
     configure_npm
@@ -109,7 +114,7 @@ npm_finish() {
 }
 
 uv_fetch() {
-    command -v uv >/dev/null || as_typed
+    comes_with uv || as_typed
     make_layer
     export UV_TOOL_DIR="$root/tools" UV_TOOL_BIN_DIR="$root/bin" UV_PYTHON_INSTALL_DIR="$root/python"
     export UV_LINK_MODE=copy UV_NO_PROGRESS=1 UV_COMPILE_BYTECODE=1 NO_COLOR=1

@@ -234,7 +234,7 @@ static void on_step_done(void *userdata, const char *answer, const struct error 
         r = error_code(&err);
     } else if (install->fetched) {
         r = take_answer(install->package, answer, &err);
-    } else if (!streq(answer, "as-typed\n")) {
+    } else if (!streq(answer, STEP_AS_TYPED)) {
         install->fetched = true;
         r = start_step(install, TAILQ_FIRST(&install->waits)->instance, &err);
     }

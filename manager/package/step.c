@@ -37,6 +37,7 @@ struct step {
     struct evbuffer *output;
     bool skipping; /* the rest of a line that is too long */
 
+    bool may_lack_shell;
     bool succeeded;
     struct error failure;
     char answer[ANSWER_MAX];
@@ -137,6 +138,8 @@ static void on_ended(void *userdata, enum sandbox_end end, const struct error *w
         error_format(&step->failure, ENOMEM, false,
                      "the installer ran out of memory; raise BULKHEAD_INSTALL_MEMORY, or the "
                      "workspace's total");
+    else if (end == SANDBOX_END_FAILED && why->code == ENOENT && step->may_lack_shell)
+        str_copy(step->answer, sizeof(step->answer), STEP_AS_TYPED);
     else if (end == SANDBOX_END_DISK || end == SANDBOX_END_FAILED)
         step->failure = *why;
     else if (step->failure.code == 0 && !step->succeeded)
@@ -252,6 +255,7 @@ int step_start(const struct step_request *request, const struct step_hooks *hook
     step->manager = request->instance->manager;
     step->slot = request->instance->workspace->slot;
     step->mirror = request->mirror;
+    step->may_lack_shell = request->fetch && request->instance->image;
     step->hooks = hooks;
     step->userdata = userdata;
     random_hex(step->key, INSTANCE_KEY_DIGITS);

@@ -4,6 +4,9 @@
 
 #include "manager/package/mirror.h"
 
+/* What `fetch` answers when there is nothing to install. */
+#define STEP_AS_TYPED "as-typed\n"
+
 struct instance;
 struct step;
 

@@ -2,6 +2,7 @@
 
 #include <libgen.h>
 #include <linux/landlock.h>
+#include <linux/sockios.h>
 #include <sched.h>
 #include <seccomp.h>
 #include <sys/capability.h>
@@ -198,6 +199,8 @@ static int add_rules(scmp_filter_ctx filter)
         r = allow_if(filter, SCMP_SYS(socket), SCMP_A0(SCMP_CMP_EQ, AF_INET6));
     if (r == 0)
         r = allow_if(filter, SCMP_SYS(ioctl), SCMP_A1(SCMP_CMP_EQ, FIONREAD));
+    if (r == 0)
+        r = allow_if(filter, SCMP_SYS(ioctl), SCMP_A1(SCMP_CMP_EQ, SIOCOUTQNSD));
     if (r == 0) /* the interface of a link-local name server */
         r = allow_if(filter, SCMP_SYS(ioctl), SCMP_A1(SCMP_CMP_EQ, SIOCGIFINDEX));
     if (r == 0)

@@ -1,5 +1,7 @@
 #include "netns/gateway/relay.h"
 
+#include <linux/sockios.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 
 #include "base/clock.h"
@@ -9,6 +11,7 @@
 
 /* Nothing watches a socket that has reached its end, so its death has to be asked for. */
 #define HALF_CLOSED_CHECK_MS 30000
+#define DRAINING_CHECK_MS 500
 
 struct flow {
     struct relay *relay;
@@ -34,12 +37,29 @@ static bool has_died(int fd)
     return getsockopt(fd, SOL_SOCKET, SO_ERROR, &code, &size) < 0 || code != 0;
 }
 
+static bool has_unsent_bytes(int fd)
+{
+    int count = 0;
+
+    return ioctl(fd, SIOCOUTQNSD, &count) == 0 && count > 0;
+}
+
+/* A socket that is closed with bytes in it keeps them, where no cap counts them. */
+static bool is_over(const struct relay *relay)
+{
+    return relay->flows[0].ended && relay->flows[1].ended &&
+           (relay->broken ||
+            (!has_unsent_bytes(relay->flows[0].to_fd) && !has_unsent_bytes(relay->flows[1].to_fd)));
+}
+
 static void on_check(UNUSED int fd, UNUSED short what, void *userdata)
 {
     struct relay *relay = userdata;
 
     if (relay->broken || has_died(relay->flows[0].from_fd) || has_died(relay->flows[0].to_fd))
         relay->done(relay->userdata, true);
+    else if (is_over(relay))
+        relay->done(relay->userdata, false);
 }
 
 static void end_flow(struct flow *flow)
@@ -49,8 +69,10 @@ static void end_flow(struct flow *flow)
     event_del(flow->readable);
     event_del(flow->writable);
     flow->ended = true;
-    if (relay->flows[0].ended && relay->flows[1].ended)
+    if (is_over(relay))
         relay->done(relay->userdata, relay->broken);
+    else if (relay->flows[0].ended && relay->flows[1].ended)
+        evtimer_add(relay->check, TIMEVAL_MS(DRAINING_CHECK_MS));
     else
         evtimer_add(relay->check, TIMEVAL_MS(HALF_CLOSED_CHECK_MS));
 }

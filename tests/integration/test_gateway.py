@@ -125,6 +125,27 @@ def test_connections_are_capped_for_each_workspace(daemon, outside, dial):
     assert dial(sibling, PUBLIC, server.port)[:3] == "GET"
 
 
+def test_a_connection_counts_until_its_last_bytes_are_delivered(daemon, outside, dial):
+    script = """
+import socket, sys
+def open_one():
+    s = socket.socket()
+    s.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1)
+    try:
+        s.connect((sys.argv[1], int(sys.argv[2])))
+        s.shutdown(socket.SHUT_WR)
+        return s.recv(1, socket.MSG_PEEK) and s
+    except OSError:
+        return None
+held = [s for s in (open_one() for _ in range(30)) if s]
+print(len(held), len(held[0].makefile("rb").read()))
+"""
+    server = outside.serve(PUBLIC, lambda connection: connection.sendall(bytes(20000)))
+    instance = daemon.create(dial.spec(), workspace="hoarder")
+    assert python(instance, script, PUBLIC, server.port) == "24 20000"
+    wait_for(lambda: python(instance, HOLD, PUBLIC, server.port, 1) == "1")
+
+
 def test_a_withdrawn_grant_ends_its_connections_and_no_others(daemon, outside, dial):
     private_open, public_open = set(), set()
     private = outside.serve(PRIVATE, counting_echo(private_open))
@@ -192,6 +213,14 @@ def test_the_gateway_is_confined(outside, dial, mirror, make_daemon):
     assert "marker" not in environment and daemon.token not in environment
     assert int(status["Uid"].split()[0]) != daemon.state.stat().st_uid
     assert not [fd for fd in (process / "fd").iterdir() if str(daemon.state) in str(fd.readlink())]
+
+
+def test_without_a_uid_of_its_own_it_cannot_see_the_state(outside, dial, mirror, make_daemon):
+    daemon = make_daemon(BULKHEAD_HOST_MOUNTS=dial.directory, BULKHEAD_SINGLE_USER=1)
+    assert dial(daemon.create(dial.spec()), PUBLIC, mirror.port)[:3] == "GET"
+    (gateway,), (manager,) = daemon.pids("gateway"), daemon.pids("manager")
+    assert "state.db" in os.listdir(f"/proc/{manager}/root{daemon.state}")
+    assert os.listdir(f"/proc/{gateway}/root{daemon.state}") == []
 
 
 def test_behind_a_proxy_names_are_resolved_by_the_proxy(outside, dial, make_daemon):

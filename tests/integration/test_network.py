@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import Process, free_port, wait_for
+from harness import Instance, Process, free_port, shell_spec, wait_for
 from harness.outside import HOST_PRIVATE, HOST_PUBLIC, NAME_SERVER, OTHER_PUBLIC, PRIVATE, PUBLIC
 from harness.outside import PUBLIC_V6, greet
 
@@ -133,6 +133,26 @@ def test_none_lets_neither_a_connection_nor_a_name_out(daemon, outside, dial, al
     assert not [name for name in outside.dns.asked if "stolen-data" in name]
 
 
+@pytest.mark.parametrize("way", ["api", "event", "file"])
+def test_an_empty_list_denies_however_it_arrives(allowed, make_daemon, redis, scratch, way):
+    daemon = make_daemon(REDIS_URL=redis.url)
+    events = redis.subscribe()
+    script = f"bash -c 'exec 3<>/dev/tcp/{PUBLIC}/{allowed.port}; echo >&3; cat <&3'"
+
+    for name, fields, answer in (("shut", {"egress": []}, ""), ("open", {}, "allowed\n")):
+        spec = shell_spec(**fields)
+        if way == "api":
+            daemon.create(spec, name)
+        elif way == "event":
+            redis.created(name, spec)
+            events.until(name, "running")
+        else:
+            (scratch / "mcp.json").write_text(json.dumps({"mcpServers": {name: {
+                "command": spec["command"], "args": spec["args"], **fields}}}))
+            daemon.cli("up", scratch / "mcp.json")
+        assert Instance(daemon, name, None, None).sh(script, check=False).stdout == answer
+
+
 def test_a_spec_cannot_widen_its_grant(daemon, dial):
     reply = daemon.post_instance(dial.spec(egress=[f"{PRIVATE}:5432"]), expect=400)
     assert f"{PRIVATE}:5432" in reply.text and "workspace set --egress" in reply.text
@@ -171,6 +191,14 @@ def test_a_host_port_is_for_one_workspace(daemon, outside, dial, loopback):
     daemon.cli("workspace", "set", workspace, "--host-port", second.port)
     wait_for(lambda: dial(late, "localhost", second.port) == "host")
     assert dial.many(late, targets) == [REFUSED, REFUSED, REFUSED, RESET]
+
+
+def test_a_host_directory_is_for_one_workspace(daemon, scratch):
+    (scratch / "file").write_text("granted")
+    spec = shell_spec(mounts=[{"source": str(scratch), "target": "/data"}])
+    daemon.cli("workspace", "set", "owner", "--mounts", scratch)
+    assert daemon.create(spec, workspace="owner").sh("cat /data/file").stdout == "granted"
+    assert str(scratch) in daemon.post_instance(spec, workspace="other", expect=400).text
 
 
 def test_ranges_that_count_as_public_leave_out_the_host(outside, dial, make_daemon):

@@ -6,8 +6,8 @@ import re
 
 import pytest
 
-from harness import BULKHEAD, FIXTURES, Api, Instance, McpClient, Process, free_port, require_tool
-from harness import wait_for
+from harness import BULKHEAD, EXAMPLE, FIXTURES, Api, Instance, McpClient, Process, free_port
+from harness import images, oci, require_tool, wait_for
 from harness.mirrors import NpmRegistry, PythonIndex
 from harness.outside import PRIVATE, PUBLIC, greet
 
@@ -50,12 +50,9 @@ def command(name, *args, **fields):
     return {"type": "command", "command": name, "args": list(args), **fields}
 
 
-def version_of(instance):
-    return instance.connect().text("sh", {"script": "echo $VERSION"})
-
-
 def is_version(instance, version):
-    return json.loads(version_of(instance))["stdout"] == version + "\n"
+    reply = instance.connect().text("sh", {"script": "echo $VERSION"})
+    return json.loads(reply)["stdout"] == version + "\n"
 
 
 def layers(daemon):
@@ -119,6 +116,11 @@ def test_a_package_is_installed_once_and_stays_until_update(tool, make_daemon):
     assert second.sh('echo $VERSION; cat "$CODE/note"', check=False).stdout == "1.0.0\n"
     assert len(tool.requests) == requests
 
+    if tool.argv[0] == "npx":  # uv retries a failing index for long
+        assert daemon.cli("update", instance.id, check=False).returncode == 1
+        instance.wait_status("running")
+        assert is_version(instance, "1.0.0")
+
     tool.online = True
     daemon.cli("update", instance.id)
     daemon.cli("restart", second.id)
@@ -169,6 +171,16 @@ def test_an_install_has_its_own_deadline(npm, make_daemon):
     wait_for(lambda: not daemon.pids("node") and not layers(daemon))
 
 
+def test_the_start_up_time_begins_after_the_install(npm, make_daemon):
+    npm.publish("slow", "1.0.0", {"server": f"#!/bin/sh\nexec {EXAMPLE}"}, bin="server",
+                scripts={"postinstall": "sleep 4"})
+    daemon = make_daemon(BULKHEAD_NPM_REGISTRY=npm.url, STARTUP_TIMEOUT="3s",
+                         BULKHEAD_HOST_MOUNTS=EXAMPLE.parent)
+    mounts = [{"source": str(EXAMPLE), "target": str(EXAMPLE)}]
+    instance = daemon.create(command("npx", "-y", "slow", mounts=mounts))
+    assert instance.mcp.text("echo", {"message": "up"}) == "up"
+
+
 def test_an_install_gets_none_of_the_workspaces_grants(npm, outside, make_daemon):
     database = outside.serve(PRIVATE, greet("database"))
     probe = f"bash -c 'echo >/dev/tcp/{PRIVATE}/{database.port}'"
@@ -186,6 +198,29 @@ def test_another_form_runs_as_typed_through_the_gateway(npm, make_daemon):
     instance = daemon.create(command("npx", "-y", f"--registry={npm.url}", "shell-mcp"))
     assert "/_npx/" in instance.sh("echo $CODE").stdout
     assert not layers(daemon)
+
+
+@pytest.mark.parametrize("shell", [True, False])
+def test_an_image_with_no_installer_runs_the_command_as_typed(daemon, shell):
+    server = oci.symlink("rig/uvx", oci.SERVER)
+    layer = oci.Layer(server, *[oci.symlink("bin/sh", oci.BUSYBOX)] * shell)
+    image = images.load(daemon, oci.runnable(layer))
+    instance = daemon.create({"type": "command", "command": "uvx", "args": ["x"], "image": image})
+    assert instance.mcp.text("echo", {"message": "up"}) == "up"
+
+
+def test_a_tenants_image_is_not_given_the_credential(make_daemon):
+    def program(name, script):
+        return oci.file(f"rig/{name}", f"#!/bin/sh\n{script}", mode=0o755)
+
+    tools = [oci.symlink(path, oci.BUSYBOX) for path in ("bin/sh", "rig/mkdir", "rig/ln", "rig/rev")]
+    layer = oci.Layer(*tools, program("uvx", ""),
+                      program("uv", 'echo "index $UV_DEFAULT_INDEX" | rev; exit 1'))
+    daemon = make_daemon(BULKHEAD_PYPI_INDEX="http://me:mirror-secret@mirror.corp/simple")
+    image = images.load(daemon, oci.runnable(layer))
+    reply = daemon.post_instance({"type": "command", "command": "uvx", "args": ["x"],
+                                  "image": image})
+    assert "index http://mirror.corp/simple/"[::-1] in reply.text
 
 
 def test_run_installs_the_official_filesystem_server(npm, scratch):
