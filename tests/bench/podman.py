@@ -13,7 +13,7 @@ from pathlib import Path
 
 from common import scratch
 from harness import host, run
-from harness.cgroups import Cgroup
+from harness.cgroups import Cgroup, can_enforce
 from harness.process import as_user, environment
 
 MEDIA = "application/vnd.oci.image"
@@ -78,8 +78,13 @@ def usable_tun():
         subprocess.run(["umount", "--lazy", "/dev/net/tun"], check=True)
 
 
+def runtime_name():
+    """crun is the faster, but refuses a host that mixes the two versions of cgroups."""
+    return "crun" if can_enforce() else "runc"
+
+
 class Podman:
-    """A Podman with storage of its own. It gets no cgroup to manage, which only saves it time."""
+    """A Podman with storage of its own. It sets no limits, which only saves it time."""
 
     def __enter__(self):
         self.home = scratch()
@@ -90,7 +95,7 @@ class Podman:
             "PATH": "/usr/sbin:/usr/bin",
         }
         self.argv = ["podman", "--storage-driver=overlay", "--cgroup-manager=cgroupfs",
-                     "--events-backend=none"]
+                     "--events-backend=none", f"--runtime={runtime_name()}"]
         self.cgroup = Cgroup()
         return self
 
@@ -103,7 +108,7 @@ class Podman:
 
     def start(self, image):
         """Runs a container on the bridge network, with pipes for its stdin and stdout."""
-        argv = [*self.argv, "run", "--rm", "-i", "--network=bridge", "--cgroups=disabled",
-                "--pull=never", "--log-driver=none", image]
+        argv = [*self.argv, "run", "--rm", "-i", "--network=bridge", "--pull=never",
+                "--log-driver=none", image]
         return subprocess.Popen(as_user(argv, cgroup=self.cgroup), env=environment(self.env),
                                 cwd=host.TMP, stdin=subprocess.PIPE, stdout=subprocess.PIPE)

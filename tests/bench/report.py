@@ -11,6 +11,7 @@ from common import PEERS, plain
 from harness import host
 from harness.cgroups import can_enforce
 from harness.process import environment
+from podman import runtime_name
 
 HEADER = "| Work | Bulkhead | Beside | Result | Target |\n|---|---|---|---|---|"
 
@@ -31,7 +32,8 @@ def row(result):
 
 
 def version_of(*argv):
-    done = subprocess.run(argv, env=environment(), capture_output=True, text=True)
+    env = environment({"PATH": f"{host.TOOLS}:/usr/sbin:/usr/bin"})
+    done = subprocess.run(argv, env=env, capture_output=True, text=True)
     return re.search(r"\d+(\.\d+)+", done.stdout + done.stderr)[0]
 
 
@@ -41,6 +43,7 @@ def conditions():
     versions = {
         "Bulkhead": version_of(host.BULKHEAD, "--version"),
         "Podman": version_of("podman", "--version"),
+        runtime_name(): version_of(runtime_name(), "--version"),
         "slirp4netns": version_of("slirp4netns", "--version"),
         "nginx": version_of("/usr/sbin/nginx", "-v"),
         "Traefik": version_of(host.require_tool("traefik"), "version"),

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import subprocess
+from pathlib import Path
 
 from common import (BACKEND, PEERS, POLICY, Figure, Result, Target, call_token, compare_rates,
                     scratch, serving, wait_port)
@@ -128,7 +129,8 @@ def slirp_namespace():
     with usable_tun(), Process(["unshare", "-Urn", "sh", "-c", "echo made; exec sleep 1d"]) as home:
         home.wait_output("made")
         with Process(["slirp4netns", "--configure", "--mtu=65520", home.pid, "tap0"]) as slirp:
-            slirp.wait_output("Recommended IP")
+            routes = Path(f"/proc/{home.pid}/net/route")
+            slirp.wait_until(lambda: "tap0\t00000000" in routes.read_text(), "a default route")
             yield ["nsenter", "--preserve-credentials", "-Un", "-t", home.pid]
 
 
