@@ -13,7 +13,6 @@
 #include "manager/workspace/workspace.h"
 
 #include <event2/event.h>
-#include <signal.h>
 
 #define EXECS_PER_WORKSPACE 64
 #define TOKEN_CHECK_MS 1000
@@ -32,6 +31,9 @@ struct exec {
 
 struct execs {
     LIST_HEAD(, exec) all;
+    /* The server of `run --stdio`, until its client comes. */
+    struct pump *server;
+    const struct instance *server_instance;
 };
 
 static void exec_free(void *arg)
@@ -79,56 +81,61 @@ static int watch_token(struct exec *exec, struct error *err)
     return 0;
 }
 
-static int find_process(struct exec *exec, struct sandbox_process **ret_process, struct error *err)
+static int take_server(struct exec *exec, struct error *err)
 {
-    struct instance *instance = exec->instance;
+    struct execs *execs = exec->instance->manager->execs;
+
+    if (!execs->server && exec->instance->spec.sessions == SPEC_SESSIONS_ATTACHED &&
+        exec_keep_server(exec->instance, err) < 0)
+        return error_code(err);
+    if (execs->server_instance != exec->instance)
+        return error_say(err, EINVAL, "only the server of 'run --stdio' can be attached to, once");
+    exec->pump = take_ptr(execs->server);
+    execs->server_instance = NULL;
+    return 0;
+}
+
+static int start_command(struct exec *exec, struct error *err)
+{
+    const struct instance *instance = exec->instance;
+    const struct sandbox_command command = { .argv = (const char *const *)exec->argv.items };
+    struct sandbox_process *process = NULL;
 
     if (!instance->sandbox)
         return error_say(err, EINVAL, "an instance of type %s has no sandbox",
                          spec_type_name(instance->spec.type));
-    if (exec->argv.len == 0) {
-        *ret_process = sandbox_next_process(instance->sandbox, NULL);
-        return *ret_process ? 0 : error_say(err, EAGAIN, "the server has already exited");
-    }
 
     /* Arguments may hold secrets, so only the program is named. */
-    log_write(LOG_LEVEL_INFO, instance->workspace->id, instance->id, "%s runs %s in the sandbox",
-              exec->request->caller.name, exec->argv.items[0]);
-    const struct sandbox_command command = { .argv = (const char *const *)exec->argv.items };
-    return sandbox_spawn(instance->sandbox, &command, SANDBOX_STDIO_EXEC, ret_process, err);
+    log_write(LOG_LEVEL_INFO, instance->workspace->id, instance->id,
+              "%s runs %.200s in the sandbox", exec->request->caller.name, command.argv[0]);
+    if (sandbox_spawn(instance->sandbox, &command, SANDBOX_STDIO_EXEC, &process, err) < 0)
+        return error_code(err);
+    return pump_new(instance->manager->base, process, &exec->pump, err);
 }
 
 static void on_ready(struct instance_waiter *waiter, const struct error *failure)
 {
     struct exec *exec = CONTAINER_OF(waiter, struct exec, waiter);
-    struct sandbox_process *process = NULL;
     struct error err = { 0 };
 
-    if (failure || watch_token(exec, &err) < 0 || find_process(exec, &process, &err) < 0) {
+    if (failure || watch_token(exec, &err) < 0 ||
+        (exec->argv.len > 0 ? start_command(exec, &err) : take_server(exec, &err)) < 0) {
         refuse(exec, failure ?: &err);
         return;
     }
 
     struct bufferevent *connection = http_upgrade(take_ptr(exec->request)->http, FRAME_PROTOCOL);
-    if (!connection && exec->argv.len > 0)
-        sandbox_process_signal(process, SIGKILL);
-    if (!connection || pump_new(connection, process, exec_free, exec, &exec->pump, &err) < 0)
+    if (!connection || pump_connect(exec->pump, connection, exec_free, exec, &err) < 0)
         exec_free(exec);
 }
 
-static int admit(const struct exec *exec, struct error *err)
+static int admit(const struct instance *instance, struct error *err)
 {
-    const struct instance *instance = exec->instance;
-    const struct exec *other;
+    const struct exec *exec;
     size_t count = 0;
 
-    if (exec->argv.len == 0 && instance->spec.sessions != SPEC_SESSIONS_ATTACHED)
-        return error_say(err, EINVAL, "only the server of 'run --stdio' can be attached to");
-    LIST_FOREACH(other, &instance->manager->execs->all, link) {
-        if (other != exec && other->instance == instance && !exec->argv.len && !other->argv.len)
-            return error_say(err, EBUSY, "another client is attached to this server");
-        count += other->instance->workspace == instance->workspace;
-    }
+    LIST_FOREACH(exec, &instance->manager->execs->all, link)
+        count += exec->instance->workspace == instance->workspace;
     if (count > EXECS_PER_WORKSPACE)
         return error_say(err, EDQUOT, "this workspace already runs %d commands, which is the limit",
                          EXECS_PER_WORKSPACE);
@@ -160,7 +167,7 @@ static void begin(struct api_request *req, struct instance *instance, struct str
     instance_call_begin(instance);
     http_watch(req->http, exec_free, NULL, exec);
 
-    int r = admit(exec, &err);
+    int r = admit(instance, &err);
     if (r == 0)
         r = instance_wait(instance, &exec->waiter, &err);
     if (r <= 0)
@@ -190,13 +197,31 @@ static void handle_attach(struct api_request *req)
         begin(req, instance, &(struct strv){ 0 });
 }
 
+int exec_keep_server(struct instance *instance, struct error *err)
+{
+    struct execs *execs = instance->manager->execs;
+    struct sandbox_process *process = sandbox_next_process(instance->sandbox, NULL);
+
+    if (execs->server || !process)
+        return error_say(err, EBUSY, "only one server at a time can wait for a client to attach");
+    if (pump_new(instance->manager->base, process, &execs->server, err) < 0)
+        return error_code(err);
+    execs->server_instance = instance;
+    return 0;
+}
+
 void exec_detach(struct instance *instance, const char *why)
 {
+    struct execs *execs = instance->manager->execs;
     struct exec *exec;
 
-    if (!instance->manager->execs)
+    if (!execs)
         return;
-    LIST_FOREACH(exec, &instance->manager->execs->all, link)
+    if (execs->server_instance == instance) {
+        pump_free(take_ptr(execs->server));
+        execs->server_instance = NULL;
+    }
+    LIST_FOREACH(exec, &execs->all, link)
         if (exec->instance == instance && exec->pump)
             pump_abort(exec->pump, why ?: "the sandbox was stopped");
 }
@@ -220,7 +245,10 @@ void exec_stop(struct manager *manager)
 {
     struct execs *execs = take_ptr(manager->execs);
 
-    for (struct exec *exec = execs ? LIST_FIRST(&execs->all) : NULL, *next; exec; exec = next) {
+    if (!execs)
+        return;
+    pump_free(execs->server);
+    for (struct exec *exec = LIST_FIRST(&execs->all), *next; exec; exec = next) {
         next = LIST_NEXT(exec, link);
         exec_free(exec);
     }

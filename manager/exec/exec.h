@@ -10,6 +10,10 @@ struct manager;
 MUST_USE int exec_start(struct manager *manager, struct error *err);
 void exec_stop(struct manager *manager);
 
+/* Call when the server of an instance with attached sessions has started. Its output and its exit
+ * then wait for the client, however soon it ends. */
+MUST_USE int exec_keep_server(struct instance *instance, struct error *err);
+
 /* Call before the instance's sandbox is stopped or freed. Tells each client why its process is
  * gone. Harmless once the module has stopped. */
 void exec_detach(struct instance *instance, const char *why);

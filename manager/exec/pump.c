@@ -19,8 +19,9 @@
 #define LINGER_MS (10 * 60 * 1000)
 
 struct pump {
-    struct bufferevent *connection;
-    struct event *gone; /* the client hung up, or lingers too long */
+    struct bufferevent *connection; /* NULL until the client comes */
+    struct evbuffer *backlog;       /* the last frames of a process that ended before that */
+    struct event *gone;             /* the client hung up, or lingers too long */
     void (*finished)(void *userdata);
     void *userdata;
 
@@ -48,16 +49,18 @@ static void let_go(struct pump *pump, bool kill)
 
 static void give_up(struct pump *pump)
 {
-    event_active(pump->gone, EV_TIMEOUT, 0);
+    if (pump->gone)
+        event_active(pump->gone, EV_TIMEOUT, 0);
 }
 
 static void send_frame(struct pump *pump, enum frame_type type, const void *data, size_t length)
 {
+    struct evbuffer *output =
+        pump->connection ? bufferevent_get_output(pump->connection) : pump->backlog;
     uint8_t head[FRAME_HEAD_BYTES];
 
     frame_write_head(head, type, length);
-    if (bufferevent_write(pump->connection, head, sizeof(head)) < 0 ||
-        bufferevent_write(pump->connection, data, length) < 0)
+    if (evbuffer_add(output, head, sizeof(head)) < 0 || evbuffer_add(output, data, length) < 0)
         give_up(pump);
 }
 
@@ -73,9 +76,11 @@ static void discard_input(struct pump *pump)
 static void send_last_frame(struct pump *pump, enum frame_type type, const void *data,
                             size_t length)
 {
-    event_add(pump->gone, TIMEVAL_MS(LINGER_MS));
     send_frame(pump, type, data, length);
-    discard_input(pump);
+    if (pump->connection) {
+        event_add(pump->gone, TIMEVAL_MS(LINGER_MS));
+        discard_input(pump);
+    }
 }
 
 void pump_abort(struct pump *pump, const char *why)
@@ -239,35 +244,45 @@ static bool watch_pipes(struct pump *pump, struct event_base *base)
     return true;
 }
 
-int pump_new(struct bufferevent *connection, struct sandbox_process *process,
-             void (*finished)(void *userdata), void *userdata, struct pump **ret_pump,
+int pump_new(struct event_base *base, struct sandbox_process *process, struct pump **ret_pump,
              struct error *err)
 {
-    struct event_base *base = bufferevent_get_base(connection);
     struct pump *pump = calloc(1, sizeof(*pump));
     if (!pump) {
-        bufferevent_free(connection);
         sandbox_process_signal(process, SIGKILL);
         return error_oom(err);
     }
-    *pump =
-        (struct pump){ connection, .finished = finished, .userdata = userdata, .process = process };
-
-    /* The connection is not read while stdin is full, so a hang-up needs an event of its own. */
-    pump->gone = event_new(base, bufferevent_getfd(connection), EV_CLOSED, on_gone, pump);
-    bufferevent_setcb(connection, on_client_data, on_client_drained, on_client_event, pump);
-    bufferevent_setwatermark(connection, EV_READ, 0, QUEUED_MAX_BYTES);
-    bufferevent_set_timeouts(connection, NULL, NULL);
-    if (!pump->gone || event_add(pump->gone, NULL) < 0 || !watch_pipes(pump, base) ||
-        bufferevent_enable(connection, EV_READ | EV_WRITE) < 0) {
+    pump->process = process;
+    pump->backlog = evbuffer_new();
+    if (!pump->backlog || !watch_pipes(pump, base)) {
         pump_free(pump);
         return error_oom(err);
     }
-
     sandbox_process_on_exit(process, on_exit_of_process, pump);
+    *ret_pump = pump;
+    return 0;
+}
+
+int pump_connect(struct pump *pump, struct bufferevent *connection,
+                 void (*finished)(void *userdata), void *userdata, struct error *err)
+{
+    pump->connection = connection;
+    pump->finished = finished;
+    pump->userdata = userdata;
+
+    /* The connection is not read while stdin is full, so a hang-up needs an event of its own. */
+    pump->gone = event_new(bufferevent_get_base(connection), bufferevent_getfd(connection),
+                           EV_CLOSED, on_gone, pump);
+    bufferevent_setcb(connection, on_client_data, on_client_drained, on_client_event, pump);
+    bufferevent_setwatermark(connection, EV_READ, 0, QUEUED_MAX_BYTES);
+    bufferevent_set_timeouts(connection, NULL, NULL);
+    if (!pump->gone || event_add(pump->gone, pump->process ? NULL : TIMEVAL_MS(LINGER_MS)) < 0 ||
+        bufferevent_write_buffer(connection, pump->backlog) < 0 ||
+        bufferevent_enable(connection, EV_READ | EV_WRITE) < 0)
+        return error_oom(err);
+
     regulate_output(pump);
     forward_input(pump);
-    *ret_pump = pump;
     return 0;
 }
 
@@ -278,6 +293,9 @@ void pump_free(struct pump *pump)
     let_go(pump, true);
     if (pump->gone)
         event_free(pump->gone);
-    bufferevent_free(pump->connection);
+    if (pump->connection)
+        bufferevent_free(pump->connection);
+    if (pump->backlog)
+        evbuffer_free(pump->backlog);
     free(pump);
 }

@@ -5,14 +5,19 @@
 #include "base/error.h"
 
 struct bufferevent;
+struct event_base;
 struct pump;
 struct sandbox_process;
 
-/* Takes the connection over, also on failure, and the process's exit callback. `finished` is called
- * once, from the loop, when the client has left; the owner then frees the pump. */
-MUST_USE int pump_new(struct bufferevent *connection, struct sandbox_process *process,
-                      void (*finished)(void *userdata), void *userdata, struct pump **ret_pump,
-                      struct error *err);
+/* Takes over the process's pipes and its exit callback. What it writes, and its end, are kept for
+ * the client to come. On failure the process is killed. */
+MUST_USE int pump_new(struct event_base *base, struct sandbox_process *process,
+                      struct pump **ret_pump, struct error *err);
+
+/* Takes the connection over, also on failure. `finished` is called once, from the loop, when the
+ * client has left; the owner then frees the pump. */
+MUST_USE int pump_connect(struct pump *pump, struct bufferevent *connection,
+                          void (*finished)(void *userdata), void *userdata, struct error *err);
 
 /* Lets go of a process that still runs, kills it, and tells the client why. */
 void pump_abort(struct pump *pump, const char *why);
