@@ -6,6 +6,7 @@
 #include "base/units.h"
 #include "runtime/image/pipeline.h"
 #include "runtime/image/staging.h"
+#include "runtime/image/whiteouts.h"
 
 #include <inttypes.h>
 #include <pthread.h>
@@ -174,7 +175,7 @@ static int obtain_layers(struct assembly *assembly, struct error *err)
 
     for (size_t i = 0; i < record->layer_count; i++) {
         if (assembly->layers[i].tally.whiteouts > 0 &&
-            tree_drop_idle_whiteouts(&(struct stack){ assembly->fds, i + 1 }, err) < 0)
+            whiteouts_drop_idle(&(struct stack){ assembly->fds, i + 1 }, err) < 0)
             return error_wrap(err, "layer %zu of %zu", i + 1, record->layer_count);
         /* overlayfs ignores the mark on a root, so the layers below are not mounted at all. */
         if (dir_is_opaque(assembly->fds[i]))

@@ -43,6 +43,7 @@ fetcher_dep = declare_dependency(
     'transport.c',
     'tree.c',
     'untar.c',
+    'whiteouts.c',
     'worker.c',
   ), dependencies: fetcher_deps),
   dependencies: fetcher_deps,

@@ -13,12 +13,21 @@
 #define OPAQUE_MARKER ".wh..wh..opq"
 #define AUFS_PREFIX ".wh..wh."
 #define IMPLIED_DIR_MODE 0775
+#define COPIES_MAX 10000
+
+/* A lower layer's file that was brought into this one for the sake of a hard link. */
+struct copy {
+    char *path;
+    ino_t inode;
+};
 
 struct tree {
     const struct tree_options *options;
     struct tally *tally;
     bool lower_ready;
     struct cursor cursor;
+    size_t copy_count;
+    struct copy copies[COPIES_MAX];
 };
 
 int budget_spend(struct budget *budget, uint64_t bytes, uint64_t entries, struct error *err)
@@ -65,6 +74,8 @@ void tree_free(struct tree *tree)
 
     if (tree) {
         int r UNUSED = tree_finish(tree, &ignored);
+        for (size_t i = 0; i < tree->copy_count; i++)
+            free(tree->copies[i].path);
         free(tree);
     }
 }
@@ -106,6 +117,11 @@ static const char *split(char *path, const char **ret_leaf)
         return "";
     *slash = '\0';
     return path;
+}
+
+static char *join(const char *dir, const char *name)
+{
+    return str_format("%s%s%s", dir, *dir && *name ? "/" : "", name);
 }
 
 static int mark_opaque(int dir_fd, struct error *err)
@@ -252,6 +268,30 @@ static int add_node(struct tree *tree, const char *name, const struct tree_entry
     return 0;
 }
 
+/* A copy still stands for the lower file, so a whiteout takes it too. Ends where it began. */
+static int remove_copies(struct tree *tree, const char *name)
+{
+    AUTO_FREE char *start = strdup(tree->cursor.path);
+    AUTO_FREE char *hidden = join(tree->cursor.path, name);
+
+    if (!start || !hidden)
+        return -ENOMEM;
+    for (size_t i = 0; i < tree->copy_count; i++) {
+        struct copy *copy = &tree->copies[i];
+        const char *leaf;
+        struct stat st;
+
+        if (!copy->path || (*hidden && !path_within(copy->path, hidden)))
+            continue;
+        AUTO_FREE char *path = take_ptr(copy->path);
+        if (cursor_move(&tree->cursor, split(path, &leaf)) == 0 &&
+            fstatat(cursor_fd(&tree->cursor), leaf, &st, AT_SYMLINK_NOFOLLOW) == 0 &&
+            st.st_ino == copy->inode && unlinkat(cursor_fd(&tree->cursor), leaf, 0) < 0)
+            return -errno;
+    }
+    return cursor_move(&tree->cursor, start);
+}
+
 /* A whiteout concerns only the layers below, wherever it stands in the archive. */
 static int add_whiteout(struct tree *tree, const char *dir, const char *marker, struct error *err)
 {
@@ -262,9 +302,13 @@ static int add_whiteout(struct tree *tree, const char *dir, const char *marker, 
     int r = move_to(tree, dir, false, err);
     if (r <= 0)
         return r;
+    bool opaque = streq(marker, OPAQUE_MARKER);
+    r = remove_copies(tree, opaque ? "" : name);
+    if (r < 0)
+        return error_set(err, r, "remove a linked file");
 
     int parent = cursor_fd(&tree->cursor);
-    if (streq(marker, OPAQUE_MARKER))
+    if (opaque)
         return mark_opaque(parent, err);
 
     tree->tally->whiteouts++;
@@ -297,12 +341,22 @@ static int copy_up(struct tree *tree, int from_dir, const char *name, const stru
     char target[PATH_MAX] = "";
     const struct tree_entry entry = { .mode = st->st_mode, .mtime = st->st_mtim, .target = target };
     AUTO_CLOSE int fd = -1;
+    struct stat made;
 
+    if (tree->copy_count == COPIES_MAX)
+        return error_say(err, EFBIG, "the layer links to more than %d lower files", COPIES_MAX);
     if (S_ISLNK(st->st_mode) && readlinkat(from_dir, name, target, sizeof target - 1) < 0)
         return error_set(err, errno, "read the link's target");
     if (spend(tree, S_ISREG(st->st_mode) ? (uint64_t)st->st_size : 0, err) < 0 ||
         add_node(tree, name, &entry, &fd, err) < 0)
         return error_code(err);
+    if (fstatat(cursor_fd(&tree->cursor), name, &made, AT_SYMLINK_NOFOLLOW) < 0)
+        return error_set(err, errno, "copy the link's target");
+
+    char *path = join(tree->cursor.path, name);
+    if (!path)
+        return error_oom(err);
+    tree->copies[tree->copy_count++] = (struct copy){ path, made.st_ino };
     return fd < 0 ? 0 : copy_contents(from_dir, name, st, fd, err);
 }
 
@@ -320,7 +374,7 @@ static int move_to_target(struct tree *tree, const char *dir, const char *name, 
 
         if (resolve(tree, tree->cursor.path, real, err) < 0)
             return error_code(err);
-        AUTO_FREE char *path = str_format("%s%s%s", real, real[0] ? "/" : "", name);
+        AUTO_FREE char *path = join(real, name);
         if (!path)
             return error_oom(err);
         found = stack_find(&tree->options->stack, path, st);
@@ -389,60 +443,4 @@ int tree_add(struct tree *tree, const struct tree_entry *entry, int *ret_fd, str
     if (S_ISDIR(entry->mode))
         return enter_new_dir(tree, name, stored_mode(entry->mode), entry->mtime, err);
     return add_node(tree, name, entry, ret_fd, err);
-}
-
-static int drop_if_idle(const struct stack *lower, const struct cursor *cursor, const char *name,
-                        const char *path)
-{
-    struct stat st;
-    AUTO_CLOSE int found = stack_find(lower, path, &st);
-
-    if (found != -ENOENT)
-        return MIN(found, 0);
-    return unlinkat(cursor_fd(cursor), name, 0) < 0 ? -errno : 0;
-}
-
-/* Recurses no deeper than the cursor goes. */
-static int drop_idle_below(struct stack lower, struct cursor *cursor, const char *dir)
-{
-    int r = cursor_move(cursor, dir);
-    if (r < 0)
-        return r;
-    AUTO_CLOSEDIR DIR *entries = fd_opendir(cursor_fd(cursor));
-    if (!entries)
-        return -errno;
-    if (dir_is_opaque(cursor_fd(cursor)))
-        lower.count = 0;
-
-    for (const struct dirent *entry; r == 0 && (entry = dir_next(entries));) {
-        unsigned type = entry->d_type;
-        struct stat st;
-
-        if (type == DT_UNKNOWN) {
-            if (fstatat(dirfd(entries), entry->d_name, &st, AT_SYMLINK_NOFOLLOW) < 0)
-                return -errno;
-            type = IFTODT(st.st_mode);
-        }
-        if (type != DT_DIR && type != DT_CHR)
-            continue;
-
-        AUTO_FREE char *path = str_format("%s%s%s", dir, *dir ? "/" : "", entry->d_name);
-        if (!path)
-            return -ENOMEM;
-        if (type == DT_DIR)
-            r = drop_idle_below(lower, cursor, path) ?: cursor_move(cursor, dir);
-        else
-            r = drop_if_idle(&lower, cursor, entry->d_name, path);
-    }
-    return r;
-}
-
-int tree_drop_idle_whiteouts(const struct stack *stack, struct error *err)
-{
-    struct cursor cursor;
-
-    cursor_init(&cursor, own_fd(stack));
-    int r = drop_idle_below((struct stack){ stack->fds, stack->count - 1 }, &cursor, "");
-    int closed = cursor_move(&cursor, "");
-    return r < 0 || closed < 0 ? error_set(err, r ?: closed, "check the whiteouts") : 0;
 }

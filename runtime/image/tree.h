@@ -64,7 +64,3 @@ MUST_USE int tree_add(struct tree *tree, const struct tree_entry *entry, int *re
 
 /* Gives the directories that are still open their modes and times. */
 MUST_USE int tree_finish(struct tree *tree, struct error *err);
-
-/* Once the whole stack is complete, removes from its top layer the whiteouts that hide nothing.
- * In a directory that only one layer has, overlayfs would list them. */
-MUST_USE int tree_drop_idle_whiteouts(const struct stack *stack, struct error *err);

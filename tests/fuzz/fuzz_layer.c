@@ -4,6 +4,7 @@
 #include "base/file.h"
 #include "runtime/image/decoder.h"
 #include "runtime/image/untar.h"
+#include "runtime/image/whiteouts.h"
 #include "tests/fuzz/fuzz.h"
 
 #include <linux/landlock.h>
@@ -82,7 +83,7 @@ static void unpack(struct buf tar, const struct stack *stack)
     struct error err;
 
     if (untar(read_all, &tar, &options, &tally, &err) == 0)
-        REQUIRE(tree_drop_idle_whiteouts(stack, &err) == 0);
+        REQUIRE(whiteouts_drop_idle(stack, &err) == 0);
     check_tree(stack->fds[stack->count - 1]);
 }
 

@@ -57,6 +57,11 @@ STACKS = {
         [hardlink("d/b", "a"), hardlink("t", "s")],
         [file("a", "upper")],
     ],
+    "hard links whose targets are then removed": [
+        [file("a", "1"), file("d/b", "2"), file("d/c", "3")],
+        [hardlink("x", "a"), hardlink("y", "d/b"), hardlink("z", "d/c"), file("d/c", "4"),
+         whiteout("a"), opaque("d")],
+    ],
     "names": [[
         file("./dot"), file("/absolute"), file("../../climbing"), file("a//b/./c/../d"),
         file(f"{LONG}/{LONG}/{LONG}"), symlink("long", f"{LONG}/{LONG}"), file("caf\u00e9"),
