@@ -52,10 +52,16 @@ static void on_signal(evutil_socket_t signal_number, UNUSED short what, void *ar
 {
     struct exit *e = arg;
     struct manager *manager = e->manager;
+    struct error err;
 
     e->shutting_down |= signal_number != SIGHUP;
     if (manager->exiting)
         return;
+    if (!e->shutting_down && api_check_reload(manager, &err) < 0) {
+        log_error("not reloading: %s", err.text);
+        sandbox_client_ready(manager);
+        return;
+    }
 
     log_info("%s", e->shutting_down ? "stopping" : "reloading");
     manager->exiting = true;

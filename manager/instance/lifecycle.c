@@ -9,19 +9,18 @@
 #include "manager/exec/exec.h"
 #include "manager/image/image.h"
 #include "manager/instance/log.h"
-#include "manager/instance/plan.h"
 #include "manager/instance/record.h"
 #include "manager/loop.h"
 #include "manager/manager.h"
 #include "manager/mcp/bridge.h"
 #include "manager/mcp/proxy/proxy.h"
 #include "manager/package/package.h"
+#include "manager/sandbox/sandbox.h"
 #include "manager/workspace/workspace.h"
 #include "runtime/child.h"
 
 #include <stdio.h>
 
-#define STABLE_MS 10000 /* a run this long ends a series of failures */
 #define CRASH_LOOP_FAILURES 5
 #define BACKOFF_FIRST_MS 100
 #define BACKOFF_FAILED_MS 2000
@@ -30,8 +29,6 @@
 
 #define log_instance(level, instance, ...) \
     log_write(LOG_LEVEL_##level, (instance)->workspace->id, (instance)->id, __VA_ARGS__)
-
-static void begin(struct instance *instance);
 
 static void count(struct instance *instance, enum metrics_counter counter)
 {
@@ -150,7 +147,7 @@ static void conclude_failure(struct instance *instance, const char *why, bool tr
     struct lifecycle *l = instance->lifecycle;
     bool was_ready = l->ready_ms != 0;
 
-    if (was_ready && clock_now_ms() - l->ready_ms >= STABLE_MS)
+    if (was_ready && clock_now_ms() - l->ready_ms >= LIFECYCLE_STABLE_MS)
         l->failures = 0;
     l->ready_ms = 0;
 
@@ -208,7 +205,7 @@ static void on_timer(UNUSED evutil_socket_t fd, UNUSED short what, void *arg)
     char limit[UNITS_TEXT_SIZE], port[80];
 
     if (!instance->sandbox) {
-        begin(instance);
+        lifecycle_begin(instance);
         return;
     }
     snprintf(port, sizeof port, "port %u%s", instance->spec.port,
@@ -241,7 +238,7 @@ static int wake(struct instance *instance, struct error *err)
     if (end_sandbox(instance, THEN_START, HURRIED_STOP_MS, "the instance is waking"))
         lifecycle_set_state(instance, INSTANCE_STARTING);
     else
-        begin(instance);
+        lifecycle_begin(instance);
     record_save(instance);
     return 0;
 }
@@ -262,8 +259,7 @@ static const struct bridge_hooks bridge_hooks = {
     .health = watch_report,
 };
 
-/* Gives the instance a bridge if it is served over stdio, and takes it away if not. */
-static int fit_bridge(struct instance *instance, struct error *err)
+int lifecycle_fit_bridge(struct instance *instance, struct error *err)
 {
     bool wanted = spec_needs_sandbox(&instance->spec) && !is_attached(instance) &&
                   instance->transport == SPEC_TRANSPORT_STDIO;
@@ -330,7 +326,7 @@ static void on_ended(void *userdata, enum sandbox_end end, const struct error *c
     if (then == THEN_UNASKED || then == THEN_FAIL)
         conclude_failure(instance, why, end != SANDBOX_END_DISK && !is_attached(instance));
     else if (then == THEN_START)
-        begin(instance);
+        lifecycle_begin(instance);
     else if (l->stopped)
         take_ptr(l->stopped)(l->stopped_userdata);
 }
@@ -379,14 +375,14 @@ void lifecycle_ready(struct instance *instance)
         watch_begin(instance);
 }
 
-static void begin(struct instance *instance)
+void lifecycle_begin(struct instance *instance)
 {
     struct error err;
 
     instance->lifecycle->started_us = clock_now_us();
     instance->lifecycle->ready_ms = 0;
     instance_log_clear_tail(instance->log);
-    if (fit_bridge(instance, &err) < 0 ||
+    if (lifecycle_fit_bridge(instance, &err) < 0 ||
         (spec_needs_sandbox(&instance->spec) && registry_take_slot(instance, &err) < 0)) {
         conclude_failure(instance, err.text, true);
     } else if (spec_needs_sandbox(&instance->spec)) {
@@ -404,7 +400,7 @@ static void restart(struct instance *instance, uint64_t timeout_ms)
     if (end_sandbox(instance, THEN_START, timeout_ms, "the instance is restarting"))
         lifecycle_set_state(instance, INSTANCE_STARTING);
     else
-        begin(instance);
+        lifecycle_begin(instance);
 }
 
 void lifecycle_relaunch(struct instance *instance)
@@ -466,71 +462,6 @@ void lifecycle_stop(struct instance *instance, uint64_t timeout_ms, void (*stopp
         l->stopped = stopped;
         l->stopped_userdata = userdata;
     }
-}
-
-/* Whether a sandbox that an earlier manager left is still what the instance should have. */
-static bool can_go_on(struct instance *instance, struct sandbox *sandbox)
-{
-    char note[SANDBOX_NOTE_MAX + 1];
-
-    plan_note(instance, note);
-    return streq(sandbox_info(sandbox)->note, note) && sandbox_next_process(sandbox, NULL) &&
-           instance->transport != SPEC_TRANSPORT_DETECT &&
-           instance_log_recall_masks(instance->log) >= 0;
-}
-
-static void take_over(struct instance *instance, struct sandbox *sandbox)
-{
-    struct lifecycle *l = instance->lifecycle;
-
-    l->started_us = clock_now_us();
-    lifecycle_launched(instance, sandbox);
-    if (l->then != THEN_UNASKED)
-        return;
-
-    /* To the outside nothing has happened to one that was running, so nothing is published. */
-    uint64_t age_ms = clock_wall_ms() - sandbox_info(sandbox)->started_ms;
-    if (instance->has_run && age_ms > instance->manager->settings.startup_timeout_ms) {
-        evtimer_del(l->timer);
-        l->ready_ms = clock_now_ms() - MIN(age_ms, STABLE_MS);
-        instance->last_used_ms = clock_now_ms();
-        instance->state = INSTANCE_RUNNING;
-        instance->health.healthy = instance->health.reachable = true;
-        watch_begin(instance);
-    }
-    lifecycle_serve(instance);
-}
-
-void lifecycle_adopt(struct instance *instance)
-{
-    struct sandbox *sandbox =
-        sandbox_adopt(instance->manager, instance->key, &lifecycle_sandbox_hooks, instance);
-    struct error err;
-
-    launch_hold_pinned(instance);
-    if (sandbox && instance->state != INSTANCE_SLEEPING && can_go_on(instance, sandbox) &&
-        fit_bridge(instance, &err) >= 0 && registry_take_slot(instance, &err) >= 0)
-        take_over(instance, sandbox);
-    else
-        sandbox_free(sandbox);
-}
-
-void lifecycle_resume(struct instance *instance)
-{
-    struct error err;
-
-    if (instance->sandbox)
-        return;
-    if (!spec_needs_sandbox(&instance->spec))
-        instance->state = INSTANCE_RUNNING;
-    else if (instance->state != INSTANCE_SLEEPING || !watch_idle_timeout_ms(instance) ||
-             fit_bridge(instance, &err) < 0)
-        instance->state = INSTANCE_VALIDATING;
-
-    if (instance->state == INSTANCE_VALIDATING)
-        begin(instance);
-    else
-        instance->health.healthy = true;
 }
 
 int instance_wait(struct instance *instance, struct instance_waiter *waiter, struct error *err)

@@ -1,15 +1,18 @@
 /* The state machine of one instance (instance.h has its picture). Private to this folder.
  *
- * lifecycle.c makes every change of state. Three helpers work for it and report back:
+ * lifecycle.c decides what follows what. Its helpers report back to it:
  *     launch.c     gets the image, the package and the secrets, and orders the sandbox
  *     readiness.c  finds out when a new server can take a call, and how
- *     watch.c      checks the health of a running one, and notices when it is idle */
+ *     watch.c      checks the health of a running one, and notices when it is idle
+ *     resume.c     takes over from the last manager */
 #pragma once
 
 #include "base/buf.h"
 #include "manager/instance/instance.h"
 
 struct sandbox_hooks;
+
+#define LIFECYCLE_STABLE_MS 10000 /* a run this long ends a series of failures */
 
 /* What to do once the sandbox has ended. */
 enum lifecycle_then {
@@ -75,12 +78,17 @@ void lifecycle_stop(struct instance *instance, uint64_t timeout_ms, void (*stopp
 
 /* For the helpers. */
 void lifecycle_set_state(struct instance *instance, enum instance_state state);
+void lifecycle_begin(struct instance *instance); /* it has no sandbox, and is to get one */
 void lifecycle_launched(struct instance *instance, struct sandbox *sandbox);
 void lifecycle_serve(struct instance *instance);
 void lifecycle_ready(struct instance *instance);
 void lifecycle_relaunch(struct instance *instance);
 void lifecycle_sleep(struct instance *instance);
 void lifecycle_fail(struct instance *instance, const char *fmt, ...) PRINTF(2, 3);
+
+/* Gives the instance a bridge if it is served over stdio, and takes it away if not. */
+MUST_USE int lifecycle_fit_bridge(struct instance *instance, struct error *err);
+
 extern const struct sandbox_hooks lifecycle_sandbox_hooks;
 
 /* launch.c */

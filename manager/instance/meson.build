@@ -12,6 +12,7 @@ manager_sources += files(
   'readiness.c',
   'record.c',
   'registry.c',
+  'resume.c',
   'routes.c',
   'spec.c',
   'spec_fields.c',

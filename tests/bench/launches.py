@@ -8,6 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 from common import INITIALIZE, POLICY, Figure, Launcher, Result, serving
 from harness import example_spec, host
+from harness.mirrors import NpmRegistry
+from harness.outside import PUBLIC, Outside
 from harness.process import as_user, environment
 from podman import Podman, usable_tun, write_archive
 
@@ -49,8 +51,6 @@ def launch():
 
 
 def npx():
-    from harness.npm_mock import NpmMock
-
     package = "@modelcontextprotocol/server-filesystem"
     spec = {"type": "command", "command": "npx", "args": ["-y", package, "/tmp"], **POLICY}
     argv = as_user([host.TOOLS / "node", host.NODE_MODULES / package / "dist/index.js", "/tmp"])
@@ -60,11 +60,16 @@ def npx():
         return subprocess.Popen(argv, env=environment(), cwd=host.TMP, stdin=subprocess.PIPE,
                                 stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
 
-    with NpmMock() as mirror, serving(**mirror.settings) as daemon:
-        daemon.create(spec, timeout=600)
-        for _ in range(15):
-            peer.samples.append(time_handshake(start_node))
-            ours.samples += Launcher(daemon).time_launches(spec, 1)
+    mirror = NpmRegistry()
+    mirror.publish_installed()
+    with Outside() as outside:
+        url = f"http://{PUBLIC}:{outside.serve(PUBLIC, mirror).port}"
+        with serving(BULKHEAD_NPM_REGISTRY=url) as daemon:
+            daemon.create(spec, timeout=600).delete()
+            mirror.online = False
+            for _ in range(15):
+                peer.samples.append(time_handshake(start_node))
+                ours.samples += Launcher(daemon).time_launches(spec, 1)
     yield Result("Prepared npx server, start to first reply", ours, peer, at_most=1.15)
 
 
