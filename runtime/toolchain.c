@@ -32,6 +32,7 @@ static const char *const installation_parts[] = {
     "conf/net.properties",
     "conf/security",
     "ssl/cert.pem",
+    "ssl/openssl.cnf",
 };
 
 struct search {

@@ -7,13 +7,18 @@
  *
  * libseccomp lets a rule without conditions swallow the conditional ones for the same call, and
  * we need both "ioctl, except TIOCSTI" and "no socket, except these". So a profile is compiled in
- * three stages that run one after another, and the first that has a verdict wins. */
+ * three stages that run one after another, and the first that has a verdict wins.
+ *
+ * The kernel translates the filter anew for each sandbox, at a cost that grows with its length.
+ * So the calls that are allowed outright go first, as ranges of numbers, and not one by one. */
 #include <cjson/cJSON.h>
 #include <errno.h>
 #include <linux/filter.h>
+#include <linux/seccomp.h>
 #include <seccomp.h>
 #include <stdarg.h>
 #include <stdbool.h>
+#include <stddef.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -28,7 +33,7 @@ enum stage {
 enum {
     PROFILE_MAX_BYTES = 1 << 18,
     ARGUMENTS_MAX = 6,
-    OPTIMIZE_BINARY_TREE = 2
+    CALLS_MAX = 1024
 };
 
 /* Stands for "go on to the next stage" until the stages are joined. No profile can ask for it. */
@@ -37,7 +42,9 @@ enum {
 struct compiler {
     const cJSON *profile;
     uint32_t arch;
-    char **spared; /* ends in NULL */
+    char **spared;              /* ends in NULL */
+    bool restricted[CALLS_MAX]; /* by number: refused under some condition */
+    bool outright[CALLS_MAX];   /* allowed under every condition */
     struct sock_filter code[BPF_MAXINSNS];
     size_t length;
 };
@@ -113,7 +120,7 @@ static bool is_spared(const struct compiler *compiler, const char *name)
 }
 
 /* Returns how many calls the rule added to this stage. */
-static unsigned add_rule(const struct compiler *compiler, scmp_filter_ctx filter, enum stage stage,
+static unsigned add_rule(struct compiler *compiler, scmp_filter_ctx filter, enum stage stage,
                          const cJSON *rule)
 {
     struct scmp_arg_cmp conditions[ARGUMENTS_MAX];
@@ -135,9 +142,15 @@ static unsigned add_rule(const struct compiler *compiler, scmp_filter_ctx filter
         int number = seccomp_syscall_resolve_name(name);
         if (number == __NR_SCMP_ERROR && stage != ALLOWANCES)
             fail("libseccomp does not know %s", name);
-        if (number == __NR_SCMP_ERROR ||
-            seccomp_syscall_resolve_name_arch(compiler->arch, name) < 0)
+        int own_number = seccomp_syscall_resolve_name_arch(compiler->arch, name);
+        if (own_number < 0 || own_number >= CALLS_MAX)
             continue;
+        if (stage == CONDITIONAL_REFUSALS)
+            compiler->restricted[own_number] = true;
+        if (stage == ALLOWANCES && condition_count == 0 && !compiler->restricted[own_number]) {
+            compiler->outright[own_number] = true;
+            continue;
+        }
         int result = seccomp_rule_add_array(filter, action, number, condition_count, conditions);
         if (result < 0)
             fail("add a rule for %s: %s", name, strerror(-result));
@@ -149,9 +162,8 @@ static unsigned add_rule(const struct compiler *compiler, scmp_filter_ctx filter
 static scmp_filter_ctx new_filter(uint32_t arch)
 {
     scmp_filter_ctx filter = seccomp_init(NO_VERDICT);
-    if (!filter || seccomp_attr_set(filter, SCMP_FLTATR_ACT_BADARCH, SCMP_ACT_KILL_PROCESS) < 0 ||
-        seccomp_attr_set(filter, SCMP_FLTATR_CTL_OPTIMIZE, OPTIMIZE_BINARY_TREE) < 0)
-        fail("libseccomp 2.5 or later is needed");
+    if (!filter || seccomp_attr_set(filter, SCMP_FLTATR_ACT_BADARCH, SCMP_ACT_KILL_PROCESS) < 0)
+        fail("set up libseccomp");
     if (arch != seccomp_arch_native() &&
         (seccomp_arch_add(filter, arch) < 0 || seccomp_arch_remove(filter, SCMP_ARCH_NATIVE) < 0))
         fail("libseccomp cannot compile for that architecture");
@@ -178,6 +190,50 @@ static void append_stage(struct compiler *compiler, scmp_filter_ctx filter)
     compiler->length += length;
 }
 
+/* Writes a binary search for the call's number. Numbers from bounds[i] on are allowed if i is even,
+ * and go to the instruction after `allow` if it is odd. Returns the next free place. */
+static size_t write_search(struct sock_filter *code, size_t at, const uint32_t *bounds, size_t low,
+                           size_t high, size_t allow)
+{
+    size_t middle = (low + high) / 2;
+    size_t below = middle > low ? at + 1 : allow + (low % 2 == 0);
+    size_t next = middle > low ? write_search(code, at + 1, bounds, low, middle, allow) : at + 1;
+    size_t above = middle + 1 < high ? next : allow + (high % 2 == 0);
+
+    code[at] = (struct sock_filter)BPF_JUMP(BPF_JMP | BPF_JGE | BPF_K, bounds[middle],
+                                            (uint8_t)(above - at - 1), (uint8_t)(below - at - 1));
+    return middle + 1 < high ? write_search(code, next, bounds, middle + 1, high, allow) : next;
+}
+
+/* Another architecture or ABI matches no range, and is left to the stages. */
+static void prepend_ranges(struct compiler *compiler)
+{
+    uint32_t bounds[CALLS_MAX + 1];
+    size_t count = 0;
+
+    for (uint32_t number = 0; number <= CALLS_MAX; number++)
+        if ((number < CALLS_MAX && compiler->outright[number]) != (count % 2 == 1))
+            bounds[count++] = number;
+    if (count == 0)
+        return;
+
+    const struct sock_filter head[] = {
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, arch)),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, compiler->arch, 0, (uint8_t)(count + 2)),
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
+    };
+    size_t start = sizeof head / sizeof *head, allow = start + count;
+    if (allow > UINT8_MAX || compiler->length + allow + 1 > BPF_MAXINSNS)
+        fail("the allowed calls fall into too many ranges");
+
+    struct sock_filter *code = compiler->code;
+    memmove(code + allow + 1, code, compiler->length * sizeof *code);
+    memcpy(code, head, sizeof head);
+    write_search(code, start, bounds, 0, count, allow);
+    code[allow] = (struct sock_filter)BPF_STMT(BPF_RET | BPF_K, SCMP_ACT_ALLOW);
+    compiler->length += allow + 1;
+}
+
 static void compile(struct compiler *compiler)
 {
     const cJSON *rules = cJSON_GetObjectItemCaseSensitive(compiler->profile, "syscalls");
@@ -191,9 +247,10 @@ static void compile(struct compiler *compiler)
         seccomp_release(filter);
     }
     if (compiler->length == 0)
-        fail("there are no rules");
+        fail("no rule checks the architecture: a profile needs a refusal or a condition");
     uint32_t last = get_action(compiler->profile, "defaultAction", "defaultErrnoRet");
     compiler->code[compiler->length++] = (struct sock_filter)BPF_STMT(BPF_RET | BPF_K, last);
+    prepend_ranges(compiler);
 }
 
 static cJSON *read_profile(const char *path)

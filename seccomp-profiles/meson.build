@@ -17,6 +17,9 @@ seccomp_profiles_dep = declare_dependency(
   link_with: static_library('seccomp_profiles', seccomp_sources, dependencies: root_dep))
 
 if get_option('tests')
+  configure_file(output: 'source.h', configuration: {
+    'SECCOMP_PROFILE_PATH': '"@0@/default.json"'.format(meson.current_source_dir()),
+  })
   both = []
   foreach arch : ['x86_64', 'aarch64']
     both += custom_target(input: 'default.json', output: arch + '.c',

@@ -214,8 +214,10 @@ static void on_exited(UNUSED int fd, UNUSED short what, void *userdata)
     restart_later(service, false);
 }
 
+/* A manager that declines a reload says so by being ready again. */
 void service_manager_is_ready(struct launcher *launcher)
 {
+    launcher->reloading = false;
     launcher->manager_ready = launcher->ever_ready = true;
     if (launcher->stopping)
         return;
@@ -227,8 +229,8 @@ void service_manager_is_ready(struct launcher *launcher)
 /* One that is still starting may have read its files already, and cannot yet take the signal. */
 void service_reload_manager(struct launcher *launcher)
 {
-    launcher->reload_wanted = !launcher->manager_ready;
-    if (launcher->reload_wanted || launcher->reloading || launcher->stopping)
+    launcher->reload_wanted = !launcher->manager_ready || launcher->reloading;
+    if (launcher->reload_wanted || launcher->stopping)
         return;
     launcher->reloading = true;
     notify_reloading();

@@ -46,14 +46,14 @@ static void describe_accounts(const struct sandbox_config *config, struct accoun
     buf_addf(&group->entry, "%s:x:%u:\n", config->gid == 0 ? "root" : name, config->gid);
 }
 
-/* Writes a whole file, for the host base. */
+/* Writes a whole file, for the host base and for an image that has none. */
 static int write_accounts(const struct root *root, const struct accounts *accounts,
                           struct error *err)
 {
     AUTO_FREE char *text =
         str_format("%s%s%s", accounts->id == 0 ? "" : accounts->root_entry, accounts->entry.data,
                    accounts->id == OVERFLOW_ID ? "" : accounts->overflow_entry);
-    return text ? root_write(root->top_fd, accounts->path, text, err) : error_oom(err);
+    return text ? root_write(root->bottom_fd, accounts->path, text, err) : error_oom(err);
 }
 
 /* In both files, the id is the third field. */
@@ -138,9 +138,7 @@ static int write_names(const struct root *root, struct error *err)
 
 static int write_defaults(const struct root *root, struct error *err)
 {
-    AUTO_CLOSE int fd = openat(root->stage_fd, STAGE_BOTTOM_LAYER, O_PATH | O_CLOEXEC);
-    if (fd < 0)
-        return error_set(err, errno, "open the layer of defaults");
+    int fd = root->bottom_fd;
 
     /* A mounted repository belongs to a user that the sandbox cannot see, so git would refuse it.
      */
@@ -154,5 +152,5 @@ int etc_generate(const struct root *root, struct error *err)
 {
     if (write_names(root, err) < 0 || write_defaults(root, err) < 0)
         return error_code(err);
-    return root->config->host_base ? for_both_files(root, write_accounts, err) : 0;
+    return for_both_files(root, write_accounts, err);
 }

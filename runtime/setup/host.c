@@ -38,7 +38,7 @@ static const char *const base_paths[] = {
     "/etc/ssl/openssl.cnf",
 };
 
-static const char *const base_directories[] = { "/run", "/var/tmp" };
+static const char *const base_directories[] = { "/etc", "/run", "/var/tmp" };
 
 static bool leads_into_usr(const char *link)
 {
@@ -77,21 +77,13 @@ static int add_base_pattern(struct root *root, const char *pattern, struct error
     return 0;
 }
 
-static int add_base_directory(const struct root *root, const char *path, struct error *err)
-{
-    AUTO_CLOSE int fd = root_make(root->top_fd, path, true, err);
-    return fd < 0 ? fd : 0;
-}
-
 int host_add_base(struct root *root, struct error *err)
 {
-    if (add_base_directory(root, "/etc", err) < 0 ||
-        add_base_directory(root, SANDBOX_DEFAULT_HOME, err) < 0)
-        return error_code(err);
-    for (size_t i = 0; i < ARRAY_LEN(base_directories); i++)
-        if (add_base_directory(root, base_directories[i], err) < 0)
-            return error_code(err);
-
+    for (size_t i = 0; i < ARRAY_LEN(base_directories); i++) {
+        AUTO_CLOSE int fd = root_make(root->top_fd, base_directories[i], true, err);
+        if (fd < 0)
+            return fd;
+    }
     for (size_t i = 0; i < ARRAY_LEN(base_paths); i++) {
         const char *path = base_paths[i];
         if ((strchr(path, '*') ? add_base_pattern : add_base_path)(root, path, err) < 0)
@@ -199,7 +191,7 @@ static int add_mount(struct root *root, const struct sandbox_mount *mount, struc
 }
 
 /* A source may hold our own files, as a home directory does. Covering them first keeps them out of
- * every copy of the host's mounts, and out of reach of a link. */
+ * every copy of the host's mounts, and out of reach of a link. Our fds still lead beneath. */
 static int hide(int dir_fd, struct error *err)
 {
     AUTO_CLOSE int cover = mount_new("tmpfs", "mode=555,size=4k", MOUNT_READ_ONLY, err);

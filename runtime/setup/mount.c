@@ -76,46 +76,31 @@ int root_open(int root_fd, const char *path, int flags, mode_t mode)
     return fd_open(root_fd, path, flags, mode, RESOLVE_IN_ROOT | RESOLVE_NO_MAGICLINKS);
 }
 
-/* Opens `path`, whose last name is `name`, in parent_fd. Neither way of creating follows a link. */
-static int make_entry(int root_fd, int parent_fd, const char *path, const char *name,
-                      bool directory)
+/* Cuts `path` short while it works. Neither way of creating follows a link. */
+static int make_path(int root_fd, char *path, bool directory)
 {
     const int flags = O_PATH | (directory ? O_DIRECTORY : 0);
-    int fd = root_open(root_fd, path, flags, 0);
-    if (fd != -ENOENT)
+    int fd = root_open(root_fd, *path ? path : "/", flags, 0);
+    char *slash = strrchr(path, '/');
+    if (fd != -ENOENT || !slash)
         return fd;
 
-    int r =
-        directory ? mkdirat(parent_fd, name, 0755) : mknodat(parent_fd, name, S_IFREG | 0644, 0);
+    *slash = '\0';
+    AUTO_CLOSE int parent_fd = make_path(root_fd, path, true);
+    *slash = '/';
+    if (parent_fd < 0 || !slash[1])
+        return take_fd(&parent_fd);
+
+    int r = directory ? mkdirat(parent_fd, slash + 1, 0755)
+                      : mknodat(parent_fd, slash + 1, S_IFREG | 0644, 0);
     return r < 0 && errno != EEXIST ? -errno : root_open(root_fd, path, flags, 0);
-}
-
-static int make_path(int root_fd, const char *path, bool directory)
-{
-    char prefix[PATH_MAX];
-    if (!str_copy(prefix, sizeof prefix, path))
-        return -ENAMETOOLONG;
-
-    AUTO_CLOSE int fd = root_open(root_fd, "/", O_PATH, 0);
-    for (char *name = prefix + strspn(prefix, "/"); fd >= 0 && *name;) {
-        char *end = strchrnul(name, '/');
-        char *next = end + strspn(end, "/");
-        char separator = *end;
-
-        *end = '\0';
-        AUTO_CLOSE int parent_fd = take_fd(&fd);
-        fd = make_entry(root_fd, parent_fd, prefix, name, directory || *next);
-        *end = separator;
-        name = next;
-    }
-    return take_fd(&fd);
 }
 
 int root_make(int root_fd, const char *path, bool directory, struct error *err)
 {
-    int fd = root_open(root_fd, path, O_PATH | (directory ? O_DIRECTORY : 0), 0);
-    if (fd == -ENOENT)
-        fd = make_path(root_fd, path, directory);
+    char copy[PATH_MAX];
+    int fd =
+        str_copy(copy, sizeof copy, path) ? make_path(root_fd, copy, directory) : -ENAMETOOLONG;
 
     if (fd == -ENOENT)
         return error_say(err, fd, "%s leads through a link to nowhere in the sandbox", path);
@@ -126,11 +111,15 @@ int root_make(int root_fd, const char *path, bool directory, struct error *err)
 
 int root_write(int root_fd, const char *path, const char *text, struct error *err)
 {
-    AUTO_CLOSE int made = root_make(root_fd, path, false, err);
-    if (made < 0)
-        return made;
+    const int flags = O_WRONLY | O_CREAT | O_TRUNC | O_NONBLOCK;
+    AUTO_CLOSE int fd = root_open(root_fd, path, flags, 0644);
 
-    AUTO_CLOSE int fd = root_open(root_fd, path, O_WRONLY | O_TRUNC | O_NONBLOCK, 0);
+    if (fd == -ENOENT) {
+        AUTO_CLOSE int made = root_make(root_fd, path, false, err);
+        if (made < 0)
+            return made;
+        fd = root_open(root_fd, path, flags, 0644);
+    }
     int r = fd < 0 ? fd : fd_write_all(fd, text, strlen(text));
     return r < 0 ? error_set(err, r, "write %s", path) : 0;
 }

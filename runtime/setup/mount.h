@@ -30,7 +30,8 @@ MUST_USE int mount_attach_entry(int mount_fd, int dir_fd, const char *name, stru
 /* openat2 within the root. Returns the fd or a negative errno. */
 MUST_USE int root_open(int root_fd, const char *path, int flags, mode_t mode);
 
-/* Opens a directory, or else a file, with O_PATH. Creates it and its parents where missing. */
+/* Opens a directory, or else a file, with O_PATH. Creates it and its parents where missing.
+ * The path must be absolute. */
 MUST_USE int root_make(int root_fd, const char *path, bool directory, struct error *err);
 
 /* Creates a file with this text, and its parents where missing. */

@@ -39,6 +39,10 @@ int root_add(struct root *root, int mount_fd, const char *target, struct error *
     if (fd < 0)
         return error_wrap(err, "mount %s", target);
 
+    struct stat st;
+    if (fstat(fd, &st) < 0)
+        return error_set(err, errno, "stat the mount for %s", target);
+
     size_t count = root->attachment_count;
     struct attachment *list = reallocarray(root->attachments, count + 1, sizeof *list);
     if (list)
@@ -46,7 +50,8 @@ int root_add(struct root *root, int mount_fd, const char *target, struct error *
     char *copy = list ? strdup(target) : NULL;
     if (!copy)
         return error_oom(err);
-    list[root->attachment_count++] = (struct attachment){ take_fd(&fd), copy, count };
+    list[root->attachment_count++] =
+        (struct attachment){ take_fd(&fd), copy, S_ISDIR(st.st_mode), count };
     return 0;
 }
 
@@ -71,19 +76,16 @@ static int compare_attachments(const void *left, const void *right)
 
 static int attach(const struct root *root, const struct attachment *attachment, struct error *err)
 {
-    struct stat source, target, top;
-    if (fstat(attachment->mount_fd, &source) < 0 || fstat(root->fd, &top) < 0)
-        return error_set(err, errno, "stat");
+    AUTO_CLOSE int target_fd = root_make(root->fd, attachment->target, attachment->directory, err);
+    struct stat target, top;
 
-    AUTO_CLOSE int target_fd =
-        root_make(root->fd, attachment->target, S_ISDIR(source.st_mode), err);
     if (target_fd == -ENOTDIR)
         return error_hint(err, "a directory can be mounted only on a directory");
     if (target_fd < 0)
         return target_fd;
-    if (fstat(target_fd, &target) < 0)
+    if (fstat(target_fd, &target) < 0 || fstat(root->fd, &top) < 0)
         return error_set(err, errno, "stat");
-    if (S_ISDIR(target.st_mode) && !S_ISDIR(source.st_mode))
+    if (S_ISDIR(target.st_mode) && !attachment->directory)
         return error_say(err, EISDIR,
                          "the source is a file and the target a directory; add the "
                          "file's name to the target");
@@ -200,14 +202,23 @@ static int add_home(struct root *root, struct error *err)
     return root_add(root, mount_clone(fd, MOUNT_HARMLESS, err), home, err);
 }
 
-/* The launch's layer has the usual mount points, so that they cost no write to disk. */
+/* Where the default cannot be made, or the image hides it, the real one is made later. */
+static void offer_default(const struct root *root, const char *path, bool directory)
+{
+    struct error ignored;
+    AUTO_CLOSE int fd = root_make(root->bottom_fd, path, directory, &ignored);
+}
+
+/* The queue holds the configured mounts, and nothing else yet. */
 static int make_layers(struct root *root, struct error *err)
 {
     static const char *const points[] = { "/dev", "/proc", "/tmp", SYS_CGROUP, SYS_CPU };
+    const struct sandbox_config *config = root->config;
+    size_t mount_count = root->attachment_count;
     uid_t id = root->setup->id;
 
-    if (fchownat(root->stage_fd, STAGE_TOP_LAYER, id, id, 0) < 0 ||
-        fchownat(root->stage_fd, STAGE_BOTTOM_LAYER, id, id, 0) < 0)
+    if (fchownat(root->top_fd, "", id, id, AT_EMPTY_PATH) < 0 ||
+        fchownat(root->bottom_fd, "", id, id, AT_EMPTY_PATH) < 0)
         return error_set(err, errno, "prepare the generated layers");
     if (root_act_as_workspace(root, true, err) < 0)
         return error_code(err);
@@ -217,8 +228,14 @@ static int make_layers(struct root *root, struct error *err)
         if (fd < 0)
             return fd;
     }
-    if ((root->config->host_base && host_add_base(root, err) < 0) || etc_generate(root, err) < 0)
+    if ((config->host_base && host_add_base(root, err) < 0) || etc_generate(root, err) < 0)
         return error_code(err);
+
+    offer_default(root, sandbox_home(config), true);
+    for (size_t i = 0; i < mount_count; i++)
+        offer_default(root, root->attachments[i].target, root->attachments[i].directory);
+    for (size_t i = 0; i < config->volume_count; i++)
+        offer_default(root, config->volumes[i].target, true);
     return root_act_as_workspace(root, false, err);
 }
 
@@ -226,15 +243,21 @@ static int make_layers(struct root *root, struct error *err)
  * /dev come last, so that nothing which a link leads to can end up on top of them. */
 static int assemble(struct root *root, struct error *err)
 {
+    if (host_add_mounts(root, err) < 0)
+        return error_code(err);
+    size_t mount_count = root->attachment_count;
+
     if (make_layers(root, err) < 0 || overlay_mount(root, err) < 0 ||
         root_act_as_workspace(root, true, err) < 0 ||
         (!root->config->host_base && etc_add_user(root, err) < 0) || add_home(root, err) < 0)
         return error_code(err);
-
     if (root_add(root, new_scratch(root, err), "/tmp", err) < 0 || add_sys(root, err) < 0 ||
-        volume_add_all(root, err) < 0 || host_add_mounts(root, err) < 0)
+        volume_add_all(root, err) < 0)
         return error_code(err);
 
+    /* What the spec asks for goes on top of ours at the same place, as with a mount on /tmp. */
+    for (size_t i = 0; i < mount_count; i++)
+        root->attachments[i].order += root->attachment_count;
     if (root_act_as_workspace(root, true, err) < 0 || attach_all(root, err) < 0 ||
         mount_proc(root, err) < 0)
         return error_code(err);
@@ -268,6 +291,7 @@ static void root_done(struct root *root)
     fd_close(&root->state_fd);
     fd_close(&root->data_fd);
     fd_close(&root->top_fd);
+    fd_close(&root->bottom_fd);
     fd_close(&root->fd);
 }
 
@@ -285,9 +309,11 @@ int root_build(const struct setup *setup, int *ret_working_dir_fd, struct error 
         .state_fd = open(setup->state_dir, flags),
         .data_fd = open(setup->data_dir, flags),
         .top_fd = open(BLANK_STAGE "/" STAGE_TOP_LAYER, flags),
+        .bottom_fd = open(BLANK_STAGE "/" STAGE_BOTTOM_LAYER, flags),
         .fd = -1,
     };
-    if (root.stage_fd < 0 || root.state_fd < 0 || root.data_fd < 0 || root.top_fd < 0)
+    if (root.stage_fd < 0 || root.state_fd < 0 || root.data_fd < 0 || root.top_fd < 0 ||
+        root.bottom_fd < 0)
         return error_set(err, errno, "open the state and data directories");
     if (!setup->userns->single_user && setgroups(1, &image_gid) < 0)
         return error_set(err, errno, "join the image group");

@@ -1,12 +1,13 @@
 /* A sandbox's root. It is always an overlay, of these from the top down:
  *
  *     the instance's own files, on disk
- *     a layer made for this launch: mount points, /etc/hosts, and the host base's skeleton
+ *     a layer made for this launch: /proc, /dev, /etc/hosts, and the host base's skeleton
  *     a prepared package
  *     the image's layers
- *     a layer of defaults, for what the image does not have
+ *     a layer of defaults, for what the image lacks: HOME, /etc/passwd, other mount points
  *
  * The launch's layer hides whatever an image has in the place of /proc, /dev or /etc/resolv.conf.
+ * Both generated layers are in memory, so that a launch writes next to nothing to disk.
  * The rest of this header is shared by the files that build the root. */
 #pragma once
 
@@ -22,6 +23,7 @@ MUST_USE int root_new_proc(struct error *err);
 struct attachment {
     int mount_fd;
     char *target;
+    bool directory;
     size_t order;
 };
 
@@ -29,8 +31,8 @@ struct root {
     const struct setup *setup;
     const struct sandbox_config *config;
     int stage_fd, state_fd, data_fd;
-    int top_fd; /* the launch's layer */
-    int fd;     /* the overlay, once it is mounted */
+    int top_fd, bottom_fd; /* the generated layers */
+    int fd;                /* the overlay, once it is mounted */
     struct attachment *attachments;
     size_t attachment_count;
 };

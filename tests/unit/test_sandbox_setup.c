@@ -117,7 +117,8 @@ static void test_paths_are_made_inside_the_root(void **state)
     assert_return_code(faccessat(root, "a/b/other", F_OK, 0), errno);
     assert_int_equal(root_make(root, "/absolute/new", true, &err), -ENOENT);
     assert_int_equal(root_write(root, "/climbing/new", "", &err), -ENOENT);
-    assert_int_equal(root_write(root, "/climbing", "", &err), -ENOENT);
+    assert_ok(root_write(root, "/climbing", "", &err), err);
+    assert_return_code(faccessat(root, "canary", F_OK, 0), errno);
     assert_return_code(unlinkat(s->fd, "canary", AT_REMOVEDIR), errno);
 }
 
@@ -130,7 +131,7 @@ static void test_a_look_alike_of_proc_is_refused(void **state)
     assert_ok(confine_write_proc(proc_fd, "self/comm", "test", &err), err);
     assert_int_equal(confine_write_proc(proc_fd, "self/root/dev/null", "", &err), -ELOOP);
 
-    assert_ok(root_write(s->fd, "self/comm", "", &err), err);
+    assert_ok(root_write(s->fd, "/self/comm", "", &err), err);
     assert_int_equal(confine_write_proc(s->fd, "self/comm", "test", &err), -EXDEV);
 }
 

@@ -1,7 +1,11 @@
 /* Runs the compiled filters of both architectures in an interpreter, since a machine has one. */
 #include "tests/unit/support.h"
 
+#include "base/file.h"
+#include "base/json.h"
+#include "base/str.h"
 #include "seccomp-profiles/profiles.h"
+#include "seccomp-profiles/source.h"
 
 #include <linux/seccomp.h>
 #include <sched.h>
@@ -85,12 +89,44 @@ static void check_profile(const struct sock_fprog *filter, uint32_t arch)
     }
 }
 
+static bool is_listed_as_allowed(const cJSON *profile, const char *call)
+{
+    const cJSON *rule, *name;
+
+    cJSON_ArrayForEach(rule, json_get(profile, "syscalls")) {
+        if (json_get(rule, "args") || !streq(json_get_str(rule, "action"), "SCMP_ACT_ALLOW"))
+            continue;
+        cJSON_ArrayForEach(name, json_get(rule, "names"))
+            if (streq(name->valuestring, call))
+                return true;
+    }
+    return false;
+}
+
+/* The arguments are chosen to meet no condition. */
+static void check_every_number(const struct sock_fprog *filter, uint32_t arch)
+{
+    AUTO_FREE char *text = NULL;
+    AUTO_JSON cJSON *profile = NULL;
+    struct error err;
+
+    assert_ok(file_read(AT_FDCWD, SECCOMP_PROFILE_PATH, MIB, &text, &err), err);
+    assert_ok(json_parse(text, strlen(text), JSON_DEFAULT_DEPTH, &profile, &err), err);
+    for (int number = 0; number < 2048; number++) {
+        const struct seccomp_data data = { .nr = number, .arch = arch, .args = { CLONE_VM } };
+        AUTO_FREE char *call = seccomp_syscall_resolve_num_arch(arch, number);
+        if ((evaluate(filter, &data) == ALLOWED) != is_listed_as_allowed(profile, call))
+            fail_msg("the filter and the profile disagree on call %d", number);
+    }
+}
+
 static void test_x86_64(UNUSED void **state)
 {
     const struct seccomp_data i386 = { .nr = 20, .arch = SCMP_ARCH_X86 };
     const struct seccomp_data x32 = { .nr = 0x40000027, .arch = SCMP_ARCH_X86_64 };
 
     check_profile(&seccomp_profile_x86_64, SCMP_ARCH_X86_64);
+    check_every_number(&seccomp_profile_x86_64, SCMP_ARCH_X86_64);
     assert_int_equal(evaluate(&seccomp_profile_x86_64, &i386), SECCOMP_RET_KILL_PROCESS);
     assert_int_equal(evaluate(&seccomp_profile_x86_64, &x32), SECCOMP_RET_KILL_PROCESS);
 }
@@ -100,6 +136,7 @@ static void test_aarch64(UNUSED void **state)
     const struct seccomp_data arm = { .nr = 20, .arch = SCMP_ARCH_ARM };
 
     check_profile(&seccomp_profile_aarch64, SCMP_ARCH_AARCH64);
+    check_every_number(&seccomp_profile_aarch64, SCMP_ARCH_AARCH64);
     assert_int_equal(evaluate(&seccomp_profile_aarch64, &arm), SECCOMP_RET_KILL_PROCESS);
 }
 
