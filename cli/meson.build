@@ -14,6 +14,8 @@ drafting_dep = declare_dependency(
   ), dependencies: base_dep),
 )
 test_deps += drafting_dep
+unit_tests += 'up'
+fuzzers += 'up'
 
 # The launcher is this same program, cloned for every launch, so it links as little as it can.
 cli_deps = [drafting_dep, settings_dep, runtime_dep, llhttp_dep]
@@ -67,7 +69,7 @@ cli_dep = declare_dependency(
 bulkhead = executable('bulkhead', 'main.c', dependencies: cli_dep, install: true)
 
 executable('archiver', 'backup/archiver.c', 'backup/pack.c', 'backup/save.c', 'backup/restore.c',
-  dependencies: [base_dep, dependency('libarchive'), dependency('sqlite3')],
+  dependencies: [base_dep, dependency('libarchive'), dependency('libzstd'), dependency('sqlite3')],
   install: true, install_dir: libexec_dir)
 
 if meson.can_run_host_binaries()

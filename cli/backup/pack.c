@@ -11,6 +11,7 @@
 #include <sys/stat.h>
 #include <sys/xattr.h>
 #include <time.h>
+#include <zstd.h>
 
 #define DEPTH_MAX 256
 /* What a restore can name, with room for its staging directory. */
@@ -23,9 +24,12 @@ DEFINE_CLEANUP(struct archive_entry *, archive_entry_free)
 struct pack {
     struct archive *archive;
     struct archive_entry_linkresolver *links;
+    ZSTD_CCtx *zstd;
+    int output_fd;
     uint64_t files, bytes, warnings;
     char names[XATTR_LIST_MAX];
     char data[128 * KIB];
+    char compressed[128 * KIB];
 };
 
 static int failure(const struct pack *pack, struct error *err)
@@ -45,20 +49,46 @@ static int report(struct pack *pack, const char *path, const char *what)
     return 0;
 }
 
+/* libarchive's own zstd filter writes no checksum, and a flipped bit would be restored unnoticed.
+ */
+static int compress(struct pack *pack, const void *data, size_t length, ZSTD_EndDirective directive)
+{
+    ZSTD_inBuffer in = { data, length };
+
+    for (size_t left = 1; in.pos < in.size || (directive == ZSTD_e_end && left > 0);) {
+        ZSTD_outBuffer out = { pack->compressed, sizeof(pack->compressed) };
+
+        left = ZSTD_compressStream2(pack->zstd, &out, &in, directive);
+        int r = ZSTD_isError(left) ? -ENOMEM : fd_write_all(pack->output_fd, out.dst, out.pos);
+        if (r < 0) {
+            archive_set_error(pack->archive, -r, "compress and write");
+            return r;
+        }
+    }
+    return 0;
+}
+
+static la_ssize_t on_write(UNUSED struct archive *archive, void *pack, const void *data,
+                           size_t length)
+{
+    return compress(pack, data, length, ZSTD_e_continue) < 0 ? -1 : (la_ssize_t)length;
+}
+
 int pack_new(int output_fd, struct pack **ret_pack, struct error *err)
 {
     CLEANUP(pack_freep) struct pack *pack = calloc(1, sizeof(*pack));
     if (!pack || !(pack->archive = archive_write_new()) ||
-        !(pack->links = archive_entry_linkresolver_new()))
+        !(pack->links = archive_entry_linkresolver_new()) || !(pack->zstd = ZSTD_createCCtx()) ||
+        ZSTD_isError(ZSTD_CCtx_setParameter(pack->zstd, ZSTD_c_checksumFlag, 1)))
         return error_oom(err);
+    pack->output_fd = output_fd;
 
     /* Names are bytes, whatever the locale. */
     archive_entry_linkresolver_set_strategy(pack->links, ARCHIVE_FORMAT_TAR);
     if (archive_write_set_format_pax(pack->archive) != ARCHIVE_OK ||
         archive_write_set_options(pack->archive, "pax:hdrcharset=BINARY") != ARCHIVE_OK ||
-        archive_write_add_filter_zstd(pack->archive) != ARCHIVE_OK ||
-        archive_write_set_bytes_in_last_block(pack->archive, 1) != ARCHIVE_OK ||
-        archive_write_open_fd(pack->archive, output_fd) != ARCHIVE_OK)
+        archive_write_set_bytes_per_block(pack->archive, 0) != ARCHIVE_OK ||
+        archive_write_open(pack->archive, pack, NULL, on_write, NULL) != ARCHIVE_OK)
         return failure(pack, err);
     *ret_pack = take_ptr(pack);
     return 0;
@@ -71,6 +101,7 @@ void pack_free(struct pack *pack)
     if (pack->links)
         archive_entry_linkresolver_free(pack->links);
     archive_write_free(pack->archive);
+    ZSTD_freeCCtx(pack->zstd);
     free(pack);
 }
 
@@ -245,7 +276,13 @@ int pack_tree(struct pack *pack, int dir_fd, const char *name, const char *path,
 
 int pack_finish(struct pack *pack, uint64_t *ret_files, uint64_t *ret_bytes, struct error *err)
 {
-    if (archive_write_close(pack->archive) != ARCHIVE_OK)
+    /* The last member has a frame of its own, so a reader meets it only past the checksum. */
+    if (archive_write_finish_entry(pack->archive) != ARCHIVE_OK ||
+        compress(pack, NULL, 0, ZSTD_e_end) < 0)
+        return failure(pack, err);
+    if (pack_bytes(pack, BACKUP_END, NULL, 0, err) < 0)
+        return error_code(err);
+    if (archive_write_close(pack->archive) != ARCHIVE_OK || compress(pack, NULL, 0, ZSTD_e_end) < 0)
         return failure(pack, err);
     if (pack->warnings > WARNINGS_MAX)
         archiver_tell("warning: and %" PRIu64 " more like these", pack->warnings - WARNINGS_MAX);

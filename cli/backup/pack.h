@@ -24,6 +24,7 @@ MUST_USE int pack_bytes(struct pack *pack, const char *path, const void *data, s
 MUST_USE int pack_tree(struct pack *pack, int dir_fd, const char *name, const char *path,
                        struct error *err);
 
-/* Ends the archive. Gives the number of its files, and their size before compression. */
+/* Adds BACKUP_END and ends the archive. Gives the number of its files, and their size before
+ * compression. */
 MUST_USE int pack_finish(struct pack *pack, uint64_t *ret_files, uint64_t *ret_bytes,
                          struct error *err);

@@ -90,7 +90,8 @@ static int check_manifest(struct source *source, const struct archiver_options *
         advance(source, err) < 0 || !streq(member(source), BACKUP_MANIFEST) ||
         (length = archive_read_data(source->archive, text, sizeof(text))) < 0 ||
         json_parse(text, (size_t)length, JSON_DEFAULT_DEPTH, &manifest, err) < 0)
-        return error_say(err, EINVAL, "this is not a whole file that 'bulkhead backup' wrote");
+        return error_say(err, EINVAL,
+                         "this is damaged, or not a file that 'bulkhead backup' wrote");
 
     uint64_t version = json_get_u64(manifest, "version", 0);
     if (version != BACKUP_VERSION)

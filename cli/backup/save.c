@@ -186,7 +186,6 @@ int archiver_save(const struct archiver_options *options, struct error *err)
         save_database(&save, err) < 0 || save_keys(&save, err) < 0 ||
         save_instance_files(&save, err) < 0 || save_volumes(&save, err) < 0 ||
         (!options->no_images && save_images(&save, err) < 0) ||
-        pack_bytes(save.pack, BACKUP_END, NULL, 0, err) < 0 ||
         pack_finish(save.pack, &files, &bytes, err) < 0)
         return error_code(err);
 
