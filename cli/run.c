@@ -18,6 +18,9 @@
 #include <sys/prctl.h>
 #include <sys/wait.h>
 
+#define PROGRESS_INTERVAL_US (300 * 1000)
+#define UNSEEN_PATH "the sandbox cannot see %s unless you add --mount %s"
+
 static int check_usage(const struct cli_args *args)
 {
     static const char *const need_url[] = {
@@ -51,45 +54,102 @@ static int start_daemon(const struct cli_args *args, struct error *err)
     return private_daemon_start(&config, err);
 }
 
-static int create_instance(const cJSON *order, bool was_root, cJSON **ret_instance,
-                           struct error *err)
-{
-    const cJSON *spec = json_get(order, "json_spec");
-    const char *image = json_get_str(spec, "image");
-    AUTO_FREE char *unseen = run_spec_unseen_path(spec);
-
-    if (image && image_command_pull(image, RUN_WORKSPACE, true, err) < 0)
-        return error_code(err);
-
-    int r = client_call("POST", client_path("/instances"), order, ret_instance, err);
-    if (r < 0 && unseen)
-        error_append(err, "the sandbox cannot see %s unless you add --mount %s", unseen, unseen);
-    if (r == -EINVAL && was_root)
-        error_append(err, "started by root, it runs as %s, and --user names another account",
-                     getenv("USER"));
-    if (r < 0)
-        return r;
-
-    output_reply_warnings(*ret_instance, NULL);
-    if (unseen)
-        output_warning("the sandbox cannot see %s unless you add --mount %s", unseen, unseen);
-    return 0;
-}
-
-/* Copies the instance's log to stderr from a child, which ends when the daemon does. */
-static pid_t start_log_follower(const char *id, struct error *err)
+/* Does a job for the instance beside us. It does not outlive us. */
+static pid_t start_companion(int (*job)(const char *id, struct error *err), const char *id,
+                             struct error *err)
 {
     fflush(NULL);
     pid_t pid = fork();
-    if (pid < 0)
-        return error_set(err, errno, "follow the server's log");
-    if (pid > 0)
-        return pid;
+    if (pid != 0)
+        return pid < 0 ? error_set(err, errno, "fork") : pid;
 
     close(STDIN_FILENO);
     close(STDOUT_FILENO);
     prctl(PR_SET_PDEATHSIG, SIGKILL);
-    _exit(logs_print(id, &(struct logs_query){ .follow = true }, stderr, err) < 0);
+    _exit(job(id, err) < 0);
+}
+
+/* Says why a start takes long, until it is killed. */
+static int tell_progress(const char *id, struct error *err)
+{
+    for (char told[32] = "";;) {
+        AUTO_JSON cJSON *instance = NULL;
+
+        usleep(PROGRESS_INTERVAL_US);
+        int r = client_call("GET", client_path("/instances/%s", id), NULL, &instance, err);
+        if (r < 0 && r != -ENOENT)
+            return r;
+
+        const char *state = json_get_str(instance, "state") ?: told;
+        if (streq(state, told))
+            continue;
+        if (streq(state, "installing"))
+            output_line(stderr, "Installing %s; the next start will not need to.", id);
+        else if (streq(state, "pulling"))
+            output_line(stderr, "Pulling an image for %s.", id);
+        str_copy(told, sizeof(told), state);
+    }
+}
+
+/* Ends when the daemon does. */
+static int follow_log(const char *id, struct error *err)
+{
+    return logs_print(id, &(struct logs_query){ .follow = true }, stderr, err);
+}
+
+static int post_order(const cJSON *order, bool update, cJSON **ret_reply, struct error *err)
+{
+    const cJSON *spec = json_get(order, "json_spec");
+    const char *id = json_get_str(order, "instance_id");
+    const char *image = json_get_str(spec, "image");
+
+    if (image && image_command_pull(image, RUN_WORKSPACE, !update, err) < 0)
+        return error_code(err);
+    pid_t teller = start_companion(tell_progress, id, err);
+    if (teller < 0)
+        return teller;
+
+    int r = client_call("POST", client_path("/instances"), order, ret_reply, err);
+    if (r == 0 && update && !image)
+        r = client_call("POST", client_path("/instances/%s/update", id), NULL, NULL, err);
+    kill(teller, SIGKILL);
+    waitpid(teller, NULL, 0);
+    return r;
+}
+
+/* On a line of its own, since the message may end with the server's stderr. */
+static PRINTF(2, 3) void add_note(struct error *err, const char *format, ...)
+{
+    char note[512];
+    va_list ap;
+
+    va_start(ap, format);
+    vsnprintf(note, sizeof(note), format, ap);
+    va_end(ap);
+
+    size_t length = MIN(strlen(err->text), sizeof(err->text) - strlen(note) - sizeof("\nnote: "));
+    snprintf(err->text + length, sizeof(err->text) - length, "\nnote: %s", note);
+}
+
+static int create_instance(const struct cli_args *args, const cJSON *order, bool was_root,
+                           struct error *err)
+{
+    AUTO_FREE char *unseen = run_spec_unseen_path(json_get(order, "json_spec"));
+    AUTO_JSON cJSON *reply = NULL;
+
+    int r = post_order(order, cli_flag(args, "update"), &reply, err);
+    if (r < 0 && unseen)
+        add_note(err, UNSEEN_PATH, unseen, unseen);
+    if (r < 0 && was_root)
+        add_note(err, "started by root, it runs as %s; --user names another account",
+                 getenv("USER"));
+    if (r < 0)
+        return r;
+
+    output_reply_warnings(reply, NULL);
+    if (unseen)
+        output_warning(UNSEEN_PATH, unseen, unseen);
+    return 0;
 }
 
 static int serve_stdio(const char *id, struct error *err)
@@ -162,7 +222,6 @@ static int run(const struct cli_args *args, struct error *err)
 {
     AUTO_JSON cJSON *order = NULL;
     AUTO_JSON cJSON *grants = cJSON_CreateObject();
-    AUTO_JSON cJSON *created = NULL;
     const bool was_root = geteuid() == 0;
 
     if (check_usage(args) != 0)
@@ -175,11 +234,11 @@ static int run(const struct cli_args *args, struct error *err)
     if (grants->child &&
         client_call("PUT", client_path("/workspaces/%s", RUN_WORKSPACE), grants, NULL, err) < 0)
         return error_code(err);
-    if (create_instance(order, was_root, &created, err) < 0)
+    if (create_instance(args, order, was_root, err) < 0)
         return error_code(err);
 
     const char *id = json_get_str(order, "instance_id");
-    pid_t follower = start_log_follower(id, err);
+    pid_t follower = start_companion(follow_log, id, err);
     if (follower < 0)
         return follower;
     int status = cli_flag(args, "stdio") ? serve_stdio(id, err) : serve_url(args, id, err);
@@ -231,6 +290,7 @@ const struct cli_command command_run = {
             { "sessions", 0, "auto|shared|isolated", "Whether clients share a process" },
             { "allow-tool", 0, "TOOL", "Offer only these tools; repeatable" },
             { "deny-tool", 0, "TOOL", "Withhold this tool; repeatable" },
+            { "update", 0, NULL, "Look for a newer image or package than the one that is kept" },
             { "name", 0, "NAME", "Its name in the URL" },
             { "call", 0, "CALL", "First call a tool, given as 'TOOL [JSON]'" },
             ACCOUNT_OPTION(ACCOUNT_FOR_RUN),
