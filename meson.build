@@ -76,11 +76,15 @@ static_fixtures = [] # NAME, for tests/fixtures/NAME.c
 test_deps = []
 
 # Includes point one way: a folder uses only those before it.
-foreach folder : ['base', 'cgroup', 'netns', 'seccomp-profiles', 'runtime/image', 'runtime', 'manager', 'cli', 'examples']
-  if fs.exists(folder / 'meson.build')
-    subdir(folder)
-  endif
-endforeach
+subdir('base')
+subdir('cgroup')
+subdir('netns')
+subdir('seccomp-profiles')
+subdir('runtime/image')
+subdir('runtime')
+subdir('manager')
+subdir('cli')
+subdir('examples')
 
 if get_option('tests')
   subdir('tests')

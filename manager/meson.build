@@ -1,33 +1,42 @@
 # The commands read the settings too, and need nothing else of the manager.
 settings_dep = declare_dependency(
   link_with: static_library('settings', 'settings.c', 'settings_table.c', dependencies: base_dep),
-  dependencies: [base_dep, get_variable('netns_dep', [])],
+  dependencies: [base_dep, netns_dep],
 )
 
+# Each folder adds to these.
 manager_sources = files('modules.c')
-manager_deps = [settings_dep, libevent_dep, crypto_dep, get_variable('cgroup_dep', []),
-  get_variable('runtime_dep', []), get_variable('image_dep', [])]
+manager_deps = [settings_dep, cgroup_dep, runtime_dep, image_dep, crypto_dep, libevent_dep]
 
-foreach folder : [
-  'agentarea', 'api', 'audit', 'backup', 'egress', 'events', 'exec', 'http', 'image', 'ingress',
-  'instance', 'mcp', 'mcp/proxy', 'metrics', 'openapi', 'package', 'policy', 'postgres', 'sandbox', 'secrets',
-  'store', 'token', 'worker', 'workspace',
-]
-  if fs.exists(folder / 'meson.build')
-    subdir(folder)
-  endif
-endforeach
+subdir('agentarea')
+subdir('api')
+subdir('audit')
+subdir('egress')
+subdir('events')
+subdir('exec')
+subdir('http')
+subdir('image')
+subdir('ingress')
+subdir('instance')
+subdir('mcp')
+subdir('mcp/proxy')
+subdir('metrics')
+subdir('openapi')
+subdir('package')
+subdir('policy')
+subdir('postgres')
+subdir('sandbox')
+subdir('secrets')
+subdir('store')
+subdir('token')
+subdir('worker')
+subdir('workspace')
 
-manager_lib = static_library('manager', manager_sources, dependencies: manager_deps)
-manager_dep = declare_dependency(link_with: manager_lib, dependencies: manager_deps)
+manager_dep = declare_dependency(
+  link_with: static_library('manager', manager_sources, dependencies: manager_deps),
+  dependencies: manager_deps,
+)
+executable('manager', 'main.c', dependencies: manager_dep, install: true, install_dir: libexec_dir)
+
 test_deps += manager_dep
 unit_tests += 'settings'
-
-complete = true
-foreach folder : ['api', 'http', 'mcp', 'sandbox', 'secrets', 'store', 'token', 'workspace']
-  complete = complete and fs.exists(folder / 'meson.build')
-endforeach
-if complete
-  executable('manager', 'main.c', 'pending.c', link_whole: manager_lib, dependencies: manager_deps,
-    install: true, install_dir: libexec_dir)
-endif

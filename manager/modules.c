@@ -13,7 +13,6 @@
 #include "manager/metrics/metrics.h"
 #include "manager/openapi/openapi.h"
 #include "manager/package/package.h"
-#include "manager/pending.h"
 #include "manager/policy/policy.h"
 #include "manager/postgres/postgres.h"
 #include "manager/sandbox/sandbox.h"
@@ -65,7 +64,6 @@ static const struct module {
     { exec_start, exec_stop },
     { ingress_start, ingress_stop },
     { agentarea_start, agentarea_stop },
-    { backup_start, backup_stop },
     { openapi_start, openapi_stop },
     /* Last up and first down: as they go, they call back into most of the others. */
     { instance_start, instance_stop },

@@ -278,10 +278,10 @@ void lifecycle_serve(struct instance *instance)
     if (instance->bridge) {
         instance->lifecycle->serving = true;
         bridge_attach(instance->bridge, instance->sandbox);
+    } else if ((is_attached(instance) ? exec_keep_server : proxy_attach)(instance, &err) < 0) {
+        lifecycle_fail(instance, "%s", err.text);
     } else if (is_attached(instance)) {
         lifecycle_ready(instance);
-    } else if (proxy_attach(instance, &err) < 0) {
-        lifecycle_fail(instance, "%s", err.text);
     } else {
         readiness_begin(instance);
     }

@@ -9,6 +9,7 @@ import sys
 import launches
 import report
 import scale
+import soak
 import throughput
 from harness import host
 
@@ -40,6 +41,8 @@ def main():
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(BENCHMARKS))
     parser.add_argument("--write", action="store_true",
                         help="run them all, and put the results in docs/performance.md")
+    parser.add_argument("--soak", type=float, metavar="MINUTES",
+                        help="instead, run a mixed load and check that memory and fds stay flat")
     args = parser.parse_args()
     if unknown := set(args.names) - set(BENCHMARKS):
         parser.error(f"no benchmark {', '.join(unknown)}; there are {', '.join(BENCHMARKS)}")
@@ -50,6 +53,8 @@ def main():
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     results = []
     with host.isolate():
+        if args.soak:
+            sys.exit(soak.run(args.soak))
         print(report.conditions(), "", report.HEADER, sep="\n", flush=True)
         for name in args.names or BENCHMARKS:
             for result in run_quietly(BENCHMARKS[name]):

@@ -1,0 +1,132 @@
+"""A mixed load for a long time. The daemon's memory and fds must end as they were once warm."""
+
+import collections
+import contextlib
+import itertools
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from common import BACKEND, POLICY, call_token, serving
+from harness import example_spec, shell_spec
+from harness.client import McpError
+from harness.outside import PUBLIC, Outside, greet
+
+PROCESSES = ("launcher", "manager", "gateway")
+SAMPLES = 20
+WARM_SAMPLE = 4  # by then the caches, and the allocator, have reached their size
+SLACK_KB = 1024
+SLACK_FDS = 8  # pooled connections and sessions' pipes come and go
+
+
+class Load:
+    """Each method but the first is one kind of work, and checks its own outcome."""
+
+    def __init__(self, daemon, mock_port):
+        self.daemon, self.mock_port = daemon, mock_port
+        self.numbers = itertools.count()
+        self.steady = daemon.create(example_spec(**POLICY))
+        self.token = call_token(daemon)
+        self.visited = daemon.create(example_spec(sessions="shared"))
+        self.drowsy = daemon.create(example_spec(idle_timeout="50ms"))
+        self.restarted = daemon.create()
+        self.shell = daemon.create(shell_spec())
+        self.http = daemon.create({
+            "type": "command", "command": str(BACKEND), "args": ["80"], "port": 80,
+            "transport": "http", "mounts": [{"source": str(BACKEND)}],
+        })
+
+    def call(self):
+        client = self.steady.connect(self.token)
+        for number in range(50):
+            message = "x" * 10 ** (number % 6)
+            assert client.text("echo", {"message": message}) == message
+        with contextlib.suppress(McpError):
+            assert client.call("whoami")["isError"]
+        client.close()
+
+    def abandon_a_session(self):
+        client = self.visited.connect()
+        assert "echo" in client.tools()
+        self.daemon.api.open("GET", client.path, headers=client.headers()).close()
+
+    def proxy(self):
+        client = self.http.connect()
+        for number in range(20):
+            assert client.text("echo", {"message": f"call-{number}"}) == f"call-{number}"
+
+    def come_and_go(self):
+        workspace = f"tenant-{next(self.numbers)}"
+        self.daemon.api.put(f"/workspaces/{workspace}/secrets/KEY", {"value": "marker"})
+        instance = self.daemon.create(example_spec(env_vars=["KEY"]), workspace=workspace)
+        assert instance.mcp.text("add", {"a": 1, "b": 2}) == "3"
+        self.daemon.api.delete(f"/workspaces/{workspace}", expect=200)
+
+    def wake(self):
+        assert self.drowsy.mcp.text("echo", {"message": "up"}) == "up"
+
+    def restart(self):
+        self.daemon.api.post(f"/instances/{self.restarted.id}/restart", expect=200)
+        assert self.restarted.mcp.text("echo", {"message": "back"}) == "back"
+
+    def dial_out_and_log(self):
+        script = (f"bash -c 'head -1 </dev/tcp/{PUBLIC}/{self.mock_port}; </dev/tcp/{PUBLIC}/1';"
+                  "getent hosts mock.test; seq 2000 >/proc/$PPID/fd/2")
+        assert "mock" in self.shell.sh(script).stdout
+
+    def misbehave(self):
+        self.daemon.post_instance({"command": "/bin/false"}, expect=500)
+        self.daemon.post_instance({"port": 0}, expect=400)
+        self.daemon.api.with_token("wrong").get("/instances", expect=401)
+        with socket.create_connection(("127.0.0.1", self.daemon.port)) as raw:
+            raw.sendall(b"POST /instances HTTP/1.1\r\nContent-Le")
+
+    def observe(self):
+        for path in ("/metrics", "/instances?usage=1", f"/instances/{self.shell.id}/logs?tail=9"):
+            self.daemon.api.get(path, expect=200)
+        self.daemon.api.open("GET", "/events").close()
+
+
+KINDS = [work for name, work in vars(Load).items() if not name.startswith("_")]
+
+
+def apply_load(load, seconds, done):
+    deadline = time.monotonic() + seconds
+
+    def repeat(work):
+        while time.monotonic() < deadline:
+            work(load)
+            done[work.__name__] += 1
+            time.sleep(0.1)
+
+    with ThreadPoolExecutor(len(KINDS)) as pool:
+        list(pool.map(repeat, KINDS))
+
+
+def sample(pids):
+    """Anonymous memory in KB, and open fds, of each process at rest."""
+    time.sleep(3)
+    return [(int(Path(f"/proc/{pid}/status").read_text().split("RssAnon:")[1].split()[0]),
+             len(list(Path(f"/proc/{pid}/fd").iterdir()))) for pid in pids]
+
+
+def run(minutes):
+    """Returns None, or what went wrong."""
+    done, history = collections.Counter(), []
+    with Outside() as outside, serving(BULKHEAD_HOST_MOUNTS=BACKEND.parent, LOG_LEVEL="error",
+                                       BULKHEAD_MAX_SESSIONS=100) as daemon:
+        load = Load(daemon, outside.serve(PUBLIC, greet("mock"), name="mock.test").port)
+        pids = [daemon.pid, *daemon.pids("manager"), *daemon.pids("gateway")]
+        for number in range(1, SAMPLES + 1):
+            apply_load(load, minutes * 60 / SAMPLES, done)
+            history.append(sample(pids))
+            figures = (f"{name} {kb} KB, {fds} fds" for name, (kb, fds) in zip(PROCESSES,
+                                                                               history[-1]))
+            print(f"{minutes * number / SAMPLES:5.1f} min:", "; ".join(figures), flush=True)
+
+    print("Rounds:", ", ".join(f"{name} {count}" for name, count in sorted(done.items())))
+    for name, warm, last in zip(PROCESSES, history[WARM_SAMPLE], history[-1]):
+        if last[0] > warm[0] + SLACK_KB or last[1] > warm[1] + SLACK_FDS:
+            return f"the {name} grew from {warm} to {last} (KB, fds)"
+    print("Memory and fds are flat.")
