@@ -15,6 +15,7 @@
 #include "cli/sockets.h"
 
 #include <signal.h>
+#include <stdarg.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 
