@@ -5,6 +5,7 @@
 
 #include "base/clock.h"
 #include "base/fd.h"
+#include "base/log.h"
 #include "base/str.h"
 
 #include <sys/stat.h>
@@ -28,6 +29,7 @@ struct database {
     size_t prepared_count;
     bool temporary;
     bool relaxed; /* how the connection is set now */
+    bool removed;
     int reserve_fd;
     bool reserve_whole;
     uint64_t refill_at_ms;
@@ -78,9 +80,9 @@ static void reserve_refill(struct database *database)
     database->refill_at_ms = clock_now_ms() + RESERVE_REFILL_MS;
 }
 
-static int create_private(const char *path, int flags, struct error *err)
+static int create_private(const char *path, struct error *err)
 {
-    int fd = open(path, O_RDWR | O_CREAT | O_CLOEXEC | flags, 0600);
+    int fd = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0600);
 
     return fd < 0 ? error_set(err, errno, "open %s", path) : fd;
 }
@@ -124,11 +126,11 @@ int database_open(const struct store_config *config, struct database **ret_datab
         return error_oom(err);
 
     /* SQLite would let everybody read it. Its other files take their mode from this one. */
-    int fd = create_private(path, 0, err);
+    int fd = create_private(path, err);
     if (fd < 0)
         return fd;
     close(fd);
-    if (!config->temporary && (database->reserve_fd = create_private(reserve_path, 0, err)) < 0)
+    if (!config->temporary && (database->reserve_fd = create_private(reserve_path, err)) < 0)
         return error_code(err);
 
     int r;
@@ -284,41 +286,38 @@ static int commit_alone(struct database *database, struct worker_job *job, struc
     return r < 0 ? error_wrap(err, "save the state") : 0;
 }
 
-static int snapshot(struct database *database, const char *path, struct error *err)
-{
-    /* SQLite fills an empty file as it is, so the copy is private from its first byte. */
-    AUTO_CLOSE int fd = create_private(path, O_EXCL, err);
-    if (fd < 0)
-        return fd;
-    if (execute(database, "VACUUM INTO ?", &STORE_TEXT(path), 1, err) < 0) {
-        unlink(path);
-        return error_wrap(err, "copy the state to %s", path);
-    }
-    return 0;
-}
-
 static void apply_alone(struct database *database, struct store_batch *batch)
 {
     struct error err = { 0 };
 
-    batch->result = batch->snapshot_path ? snapshot(database, batch->snapshot_path, &err)
-                                         : commit_alone(database, &batch->job, &err);
+    batch->result = commit_alone(database, &batch->job, &err);
     if (batch->result < 0 && (batch->err = malloc(sizeof(err))))
         *batch->err = err;
+}
+
+/* Commits go on, since deleting a server must work whatever has become of the file. */
+static void notice_removal(struct database *database)
+{
+    int moved = 0;
+
+    if (database->removed)
+        return;
+    sqlite3_file_control(database->db, "main", SQLITE_FCNTL_HAS_MOVED, &moved);
+    database->removed = moved != 0;
+    if (moved)
+        log_error(STORE_FILE
+                  " has been deleted or replaced, so no change will outlast this manager; "
+                  "stop the daemon and restore a backup");
 }
 
 void database_apply(struct database *database, struct worker_job *batches)
 {
     struct error ignored;
-    bool together = batches->next != NULL;
-
-    for (struct worker_job *job = batches; job; job = job->next)
-        if (store_batch_of(job)->snapshot_path)
-            together = false;
 
     /* If the shared transaction fails, each is tried alone, so that only the guilty ones fail. */
-    if (!together || transact(database, batches, NULL, &ignored) < 0)
+    if (!batches->next || transact(database, batches, NULL, &ignored) < 0)
         for (struct worker_job *job = batches; job; job = job->next)
             apply_alone(database, store_batch_of(job));
     reserve_refill(database);
+    notice_removal(database);
 }

@@ -20,7 +20,6 @@ struct store_batch {
     struct store_statement *first, *last;
     bool incomplete; /* an allocation failed while it was built */
     bool relaxed;
-    char *snapshot_path; /* set instead of statements */
     store_done_fn *done;
     void *userdata;
     int result;

@@ -69,6 +69,11 @@ static const char *const migrations[] = {
     "CREATE TRIGGER instance_deleted AFTER DELETE ON instances BEGIN"
     "    DELETE FROM tool_pins WHERE instance_id = old.id;"
     "    DELETE FROM mcp_records WHERE instance_key = old.key;"
+    "END;"
+
+    /* A server that is stopping may still have had a record written. */
+    "CREATE TRIGGER grave_deleted AFTER DELETE ON graves BEGIN"
+    "    DELETE FROM mcp_records WHERE instance_key = old.key;"
     "END;",
 };
 

@@ -27,7 +27,6 @@ void store_batch_free(struct store_batch *batch)
         batch->first = statement->next;
         free(statement);
     }
-    free(batch->snapshot_path);
     free(batch->err);
     free(batch);
 }
@@ -174,14 +173,4 @@ void store_flush(struct store *store)
 {
     if (store)
         worker_flush(store->worker);
-}
-
-int store_snapshot(struct store *store, const char *path, store_done_fn *done, void *userdata,
-                   struct error *err)
-{
-    struct store_batch *batch = store_batch_new();
-
-    if (batch && str_set(&batch->snapshot_path, path) < 0)
-        batch->incomplete = true;
-    return store_commit(store, batch, done, userdata, err);
 }

@@ -87,7 +87,3 @@ MUST_USE int store_commit_wait(struct store *store, struct store_batch *batch, s
 /* Blocks until the queue is empty and every callback has run. Call it before stopping the modules
  * that those callbacks belong to. */
 void store_flush(struct store *store);
-
-/* Writes a consistent copy of the database, with every earlier batch in it, to a new file. */
-MUST_USE int store_snapshot(struct store *store, const char *path, store_done_fn *done,
-                            void *userdata, struct error *err);

@@ -1,6 +1,5 @@
 #include "base/buf.h"
 #include "base/file.h"
-#include "base/str.h"
 #include "manager/store/store.h"
 #include "tests/unit/support.h"
 
@@ -125,28 +124,6 @@ static void test_a_batch_that_could_not_be_built_is_refused(void **state)
     assert_string_equal(buf_str(&f->outcomes), "");
 }
 
-static void test_a_snapshot_has_what_came_before_it_and_no_more(void **state)
-{
-    struct fixture *f = *state;
-    AUTO_FREE char *copy = str_format("%s.copy", f->path);
-    struct error err;
-    struct stat st;
-
-    commit_graves(f, "a", "b");
-    assert_ok(store_snapshot(f->store, copy, note_outcome, f, &err), err);
-    commit_graves(f, "c", "d");
-    assert_ok(store_snapshot(f->store, copy, note_outcome, f, &err), err);
-    store_flush(f->store);
-    assert_string_equal(buf_str(&f->outcomes), "...x");
-
-    assert_return_code(stat(copy, &st), errno);
-    assert_int_equal(st.st_mode & 0777, 0600);
-    store_close(take_ptr(f->store));
-    assert_return_code(rename(copy, f->path), errno);
-    reopen(f);
-    assert_rows(f, "SELECT key FROM graves ORDER BY key", "a b ");
-}
-
 static void run_sql(const struct fixture *f, const char *sql)
 {
     sqlite3 *db = NULL;
@@ -199,7 +176,6 @@ int main(void)
         store_test(test_a_failed_batch_takes_none_of_its_neighbours_with_it),
         store_test(test_batches_commit_in_order_and_closing_loses_none),
         store_test(test_a_batch_that_could_not_be_built_is_refused),
-        store_test(test_a_snapshot_has_what_came_before_it_and_no_more),
         store_test(test_a_newer_schema_is_refused_and_left_alone),
         store_test(test_a_file_that_is_no_database_is_refused_and_kept),
     };
