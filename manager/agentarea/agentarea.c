@@ -27,13 +27,13 @@ static void on_outcome(const struct order_outcome *outcome, void *userdata)
     CLEANUP(submission_freep) struct submission *submission = userdata;
     struct manager *manager = submission->manager;
     bool deleting = submission->kind == ORDER_DELETE;
-    if (outcome->result >= 0 || manager->exiting || !manager->agentarea ||
-        outcome->result == (deleting ? -ENOENT : -ECANCELED))
+    if (outcome->result >= 0 || outcome->result == (deleting ? -ENOENT : -ECANCELED))
         return;
 
-    /* One that could not start is still there, has said so itself, and is tried again. */
+    /* One that did not get to run is still there, speaks for itself, and is tried again. */
     const struct instance *instance = instance_find(manager, submission->id);
-    if (!deleting && !outcome->rejected && instance && instance->state == INSTANCE_FAILED)
+    if (!deleting && !outcome->rejected && instance &&
+        (instance->state == INSTANCE_FAILED || manager->exiting))
         return;
 
     log_write(LOG_LEVEL_WARN, submission->workspace, submission->id, "AgentArea's %s failed: %s",

@@ -187,9 +187,11 @@ static bool is_due(struct reconciler *r, struct subject *subject, const PGresult
 
 static bool matches(const struct instance *instance, const char *name, const cJSON *spec)
 {
-    AUTO_JSON cJSON *current = spec_to_json(&instance->spec);
+    CLEANUP(spec_done) struct spec parsed = { 0 };
+    CLEANUP(faults_done) struct faults faults = { 0 };
 
-    return streq(instance->name, name) && cJSON_Compare(current, spec, true);
+    spec_parse(spec, &parsed, &faults);
+    return streq(instance->name, name) && streq(instance->spec.text, parsed.text);
 }
 
 static void order_row(struct reconciler *r, const PGresult *rows, int row,

@@ -120,6 +120,7 @@ const struct openapi_operation openapi_operations[] = {
     { "GET /mcp/{slug}/{path}", 200, "text/event-stream" },
     { "POST /mcp/{slug}/{path}", 200, "any", "any" },
     { "DELETE /mcp/{slug}/{path}", 200 },
+    { "GET /.well-known/oauth-protected-resource/mcp/{slug}/{path}", 200, "object" },
 
     { "GET /images", 200, "Images" },
     { "DELETE /images", 200, "Removed", .query = "reference" },

@@ -3,6 +3,7 @@
 #include "base/clock.h"
 #include "base/fd.h"
 #include "base/str.h"
+#include "base/units.h"
 #include "manager/manager.h"
 #include "manager/worker/worker.h"
 
@@ -223,12 +224,30 @@ static int use_url(struct postgres *postgres, const char *url, struct error *err
     return 0;
 }
 
+static int check_parts(const struct settings *s, struct error *err)
+{
+    static const char *const modes[] = { "disable", "allow",     "prefer",
+                                         "require", "verify-ca", "verify-full" };
+    uint64_t port;
+
+    if (s->postgres_port && parse_uint(s->postgres_port, 1, UINT16_MAX, &port, err) < 0)
+        return error_wrap(err, "POSTGRES_PORT");
+    for (size_t i = 0; i < ARRAY_LEN(modes); i++)
+        if (!s->postgres_sslmode || streq(s->postgres_sslmode, modes[i]))
+            return 0;
+    return error_say(
+        err, EINVAL,
+        "POSTGRES_SSLMODE must be disable, allow, prefer, require, verify-ca or verify-full");
+}
+
 static int choose_options(struct postgres *postgres, const struct settings *s, struct error *err)
 {
     add_option(postgres, "fallback_application_name", "bulkhead", NULL);
     add_option(postgres, "client_encoding", "UTF8", NULL);
     if (s->database_url)
         return use_url(postgres, s->database_url, err);
+    if (check_parts(s, err) < 0)
+        return error_code(err);
 
     add_option(postgres, "host", s->postgres_host, "db");
     add_option(postgres, "port", s->postgres_port, "5432");

@@ -17,6 +17,7 @@
 
 enum {
     RETRY_MS = 5000,
+    RECHECK_MS = 500,
     WAITERS_MAX = 8,
 };
 
@@ -115,10 +116,19 @@ static void delete_instances(struct workspace_removal *removal)
         if (instance->workspace == removal->workspace && strv_add(&ids, instance->id) < 0)
             stall(removal, &(struct error){ .code = ENOMEM, .text = "out of memory" });
 
+    /* A holder that is no instance of it yet may be an order that is about to make one. */
+    if (ids.len == 0 && !removal->stalled)
+        evtimer_add(removal->next_step, TIMEVAL_MS(RECHECK_MS));
+
     removal->busy += ids.len;
-    STRV_FOREACH(id, &ids)
-        order_submit(manager, &(struct order){ .kind = ORDER_DELETE, .id = id },
-                     on_instance_deleted, removal);
+    STRV_FOREACH(id, &ids) {
+        const struct order order = {
+            .kind = ORDER_DELETE,
+            .id = id,
+            .workspace_id = removal->workspace->id,
+        };
+        order_submit(manager, &order, on_instance_deleted, removal);
+    }
 }
 
 static void on_next_step(UNUSED int fd, UNUSED short what, void *arg)

@@ -130,11 +130,32 @@ static void on_applied(void *userdata, int result, const struct error *err)
     change_free(change);
 }
 
+static void apply(struct change *change)
+{
+    struct manager *manager = change->workspace->manager;
+    uint32_t slot = change->workspace->slot;
+    struct sandbox_limits limits;
+    struct network_grants network;
+    struct error err = { 0 };
+
+    workspace_limits(change->workspace, &limits);
+    workspace_network(change->workspace, &network);
+
+    /* A manager that is exiting still sends both, but may not live to hear the answers. */
+    sandbox_done_fn *done = manager->exiting ? NULL : on_applied;
+    change->pending = done ? 3 : 1;
+    if (sandbox_limit_workspace(manager, slot, &limits, done, change, NULL, &err) < 0 && done)
+        done(change, error_code(&err), &err);
+    if (sandbox_grant_workspace(manager, slot, &network, done, change, NULL, &err) < 0 && done)
+        done(change, error_code(&err), &err);
+    on_applied(change, 0, NULL);
+}
+
 static void on_stored(int result, const struct error *failure, void *userdata)
 {
     struct change *change = userdata;
     struct workspace *workspace = change->workspace;
-    struct manager *manager = workspace->manager;
+
     if (result < 0) {
         api_reply_failure(change->req, "workspace_update_failed", failure);
         change_free(change);
@@ -143,20 +164,7 @@ static void on_stored(int result, const struct error *failure, void *userdata)
     grants_exchange(&workspace->grants, &change->grants, change->patch);
     log_write(LOG_LEVEL_INFO, workspace->id, NULL, "grants changed by %s",
               change->req->caller.name);
-
-    struct sandbox_limits limits;
-    struct network_grants network;
-    struct error err = { 0 };
-    workspace_limits(workspace, &limits);
-    workspace_network(workspace, &network);
-    change->pending = 3;
-    if (sandbox_limit_workspace(manager, workspace->slot, &limits, on_applied, change, NULL, &err) <
-        0)
-        on_applied(change, error_code(&err), &err);
-    if (sandbox_grant_workspace(manager, workspace->slot, &network, on_applied, change, NULL,
-                                &err) < 0)
-        on_applied(change, error_code(&err), &err);
-    on_applied(change, 0, NULL);
+    apply(change);
 }
 
 static int check_on_host(const struct settings *settings, const struct workspace_grants *grants,
