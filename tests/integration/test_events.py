@@ -35,7 +35,8 @@ def test_status_events_have_the_shape_that_agentarea_reads(make_daemon, redis):
 def test_every_failure_is_published_and_bad_messages_disturb_nothing(make_daemon, redis):
     daemon = make_daemon(REDIS_URL=redis.url)
     events = redis.subscribe()
-    junk = [b"", b"\xff\x00", b"[" * 100_000, b'{"data": {}}', b"\x89BIN\r\n\x1a\n\0\1" + b"\xff" * 8]
+    frame = b"\x89BIN\r\n\x1a\n\0\1" + b"\xff" * 8
+    junk = [b"", b"\xff\x00", b"[" * 100_000, b'{"data": {}}', frame]
     for message in junk:
         redis.publish(CREATED, message)
     redis.deleted(new_id())
@@ -152,11 +153,21 @@ def test_a_frozen_redis_does_not_stall_the_daemon(make_daemon, redis):
     assert events.until(instance.id, "running")[-1] == "running"
 
 
+def test_an_oversized_message_costs_only_itself(make_daemon, redis):
+    daemon = make_daemon(REDIS_URL=redis.url, BULKHEAD_MAX_BODY_SIZE="64k")
+    redis.created("large", example_spec(environment={"A": "x" * 1_000_000}))
+    daemon.wait_log("larger than")
+    daemon.wait_log("subscriber .* works again")
+    redis.created("fits", example_spec(environment={"A": "x" * 60_000}))
+    wait_state(daemon, "fits", "running")
+    daemon.api.get("/instances/large", expect=404)
+
+
 def make_certificate(directory, name, subject):
     key, certificate = directory / f"{name}.key", directory / f"{name}.pem"
-    run(["openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes",
-         "-subj", f"/CN={name}", "-addext", f"subjectAltName={subject}", "-keyout", key,
-         "-out", certificate])
+    run(["openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256",
+         "-nodes", "-subj", f"/CN={name}", "-addext", f"subjectAltName={subject}",
+         "-keyout", key, "-out", certificate])
     return give(key), certificate
 
 
@@ -199,10 +210,11 @@ def test_logins_and_tls(make_daemon, make_redis, scratch, url, trusted, complain
 @pytest.mark.parametrize("name, value", [
     ("REDIS_URL", "http://:hunter2@127.0.0.1"),
     ("DATABASE_URL", "postgresql://u:hunter2@[127.0.0.1/db"),
+    ("POSTGRES_SSLMODE", "hunter2"),
     ("SECRET_MANAGER_ENCRYPTION_KEY", "hunter2"),
 ])
 def test_a_bad_setting_is_named_and_not_quoted(make_daemon, name, value):
-    said = make_daemon(start=False, **{name: value}).refusal()
+    said = make_daemon(start=False, POSTGRES_HOST="127.0.0.1", **{name: value}).refusal()
     assert name in said and "hunter2" not in said
 
 

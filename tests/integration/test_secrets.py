@@ -18,7 +18,7 @@ def encrypt(key, value):
 
 
 def put(daemon, workspace, name, value, expect=200):
-    return daemon.api.put(f"/workspaces/{workspace}/secrets/{name}", {"value": value}, expect=expect)
+    daemon.api.put(f"/workspaces/{workspace}/secrets/{name}", {"value": value}, expect=expect)
 
 
 def value_of(instance, variable):

@@ -43,7 +43,7 @@ def test_grants_are_merged_checked_and_kept(daemon, scratch):
 def test_concurrent_creations_cannot_pass_a_quota_together(daemon):
     daemon.api.put("/workspaces/w", {"instances": 3}, expect=200)
     with ThreadPoolExecutor(12) as pool:
-        replies = list(pool.map(lambda n: daemon.post_instance(id=f"i{n}", workspace="w"), range(12)))
+        replies = pool.map(lambda n: daemon.post_instance(id=f"i{n}", workspace="w"), range(12))
     assert sorted(reply.status for reply in replies) == [201] * 3 + [400] * 9
     daemon.create(workspace="another")
 

@@ -1,0 +1,221 @@
+"""Every route, as /openapi.json lists it: who may use it, and whether it answers as described."""
+
+import json
+import re
+from pathlib import Path
+
+import jsonschema
+import pytest
+import yaml
+
+from harness import Api, example_spec, require_tool, run, shell_spec, wait_for
+from harness.agentarea import metric
+from harness.host import SOURCE
+
+OPENAPI_SCHEMA = Path("/usr/share/openapi-specification/schemas/v3.0/schema.json")
+
+# Written out, so that a new or a loosened route cannot pass without a line here.
+ACCESS = {
+    "public": "GET /health",
+    "call": """
+        GET /mcp/{slug}/{path}, POST /mcp/{slug}/{path}, DELETE /mcp/{slug}/{path},
+        GET /.well-known/oauth-protected-resource/mcp/{slug}/{path}""",
+    "manage": """
+        GET /openapi.json, GET /metrics, GET /events, GET /audit, GET /instances, POST /instances,
+        POST /instances/validate, GET /instances/health, GET /instances/{id}, PUT /instances/{id},
+        DELETE /instances/{id}, POST /instances/{id}/restart, POST /instances/{id}/update,
+        GET /instances/{id}/logs, POST /instances/{id}/exec, POST /instances/{id}/attach,
+        GET /instances/{id}/pins, POST /instances/{id}/approve, GET /instances/{id}/health,
+        POST /instances/{id}/health, GET /instances/{id}/health/detailed, GET /containers,
+        POST /containers, POST /containers/validate, GET /containers/health,
+        GET /containers/{service}, DELETE /containers/{service}, GET /containers/{service}/health,
+        POST /containers/{service}/health, GET /containers/{service}/health/detailed,
+        GET /monitoring/status, GET /monitoring/health-summary, GET /workspaces,
+        GET /workspaces/{workspace}, GET /secrets, PUT /workspaces/{workspace}/secrets/{name},
+        DELETE /workspaces/{workspace}/secrets/{name}, GET /tokens, POST /tokens,
+        DELETE /tokens/{token_id}""",
+    "admin": """
+        GET /traefik/config, PUT /workspaces/{workspace}, DELETE /workspaces/{workspace},
+        GET /images, DELETE /images, POST /images/pull, POST /images/import, POST /images/prune""",
+}
+ROUTES = {route.strip(): level for level, text in ACCESS.items() for route in text.split(",")}
+
+DEFINITION = {"instance_id": "new", "name": "new", "workspace_id": "victim-ws",
+              "json_spec": example_spec()}
+BODIES = {
+    "POST /instances": DEFINITION,
+    "POST /instances/validate": DEFINITION,
+    "POST /containers/validate": DEFINITION,
+    "POST /containers": {"service_name": "new", "image": "-", "workspace_id": "victim-ws"},
+    "POST /tokens": {"workspace_id": "victim-ws"},
+    "PUT /instances/{id}": {"environment": {"A": "b"}},
+    "PUT /workspaces/{workspace}/secrets/{name}": {"value": "v"},
+    "POST /instances/{id}/exec": {"argv": ["true"]},
+}
+
+
+class Site:
+    """A workspace with one of everything, and the tokens that must not get at it."""
+
+    def __init__(self, daemon):
+        self.daemon = daemon
+        self.document = daemon.api.get("/openapi.json", expect=200).json
+        self.victim = daemon.create(id="victim-id", workspace="victim-ws")
+        self.victim.mcp.text("echo", {"message": "for the audit log"})
+        daemon.create(id="sibling", workspace="victim-ws")
+        daemon.create(id="stranger", workspace="elsewhere")
+        daemon.api.put("/workspaces/victim-ws/secrets/victim-key", {"value": "v"}, expect=200)
+        self.values = {
+            "id": "victim-id", "slug": "victim-id", "service": "victim-id", "path": "mcp",
+            "workspace": "victim-ws", "name": "victim-key",
+            "token_id": self.token("victim-ws", name="victim-token")["id"],
+        }
+
+    def token(self, workspace, **members):
+        members["workspace_id"] = workspace
+        return self.daemon.api.post("/tokens", members, expect=201).json
+
+    def caller(self, workspace, **members):
+        return self.daemon.api.with_token(self.token(workspace, **members)["token"])
+
+    def send(self, api, route):
+        """Returns the status and the text; an endless stream has no text."""
+        method, path = route.split()
+        body = BODIES.get(route, {} if method in ("POST", "PUT") else None)
+        with api.open(method, path.format(**self.values), body) as reply:
+            endless = "event-stream" in reply.headers.get("Content-Type", "")
+            return reply.status, "" if endless else reply.read().decode()
+
+    def snapshot(self):
+        paths = ("/instances", "/workspaces", "/secrets", "/tokens")
+        return [self.daemon.api.get(path, expect=200).json for path in paths]
+
+
+@pytest.fixture(scope="module")
+def site(module_daemon):
+    return Site(module_daemon)
+
+
+def operations(document):
+    return {f"{method.upper()} {path}": operation
+            for path, item in document["paths"].items() for method, operation in item.items()}
+
+
+def test_the_document_is_valid_and_has_exactly_the_routes(site):
+    jsonschema.Draft4Validator(json.loads(OPENAPI_SCHEMA.read_text())).validate(site.document)
+    described = operations(site.document)
+    assert {route: operation["x-access"] for route, operation in described.items()} == ROUTES
+    assert len({operation["operationId"] for operation in described.values()}) == len(ROUTES)
+    undescribed = [route for route in ROUTES if "2XX" in described[route]["responses"]]
+    assert undescribed == []
+
+    used = set(re.findall(r"#/components/schemas/(\w+)", json.dumps(site.document)))
+    assert used == set(site.document["components"]["schemas"])
+    for route, operation in described.items():
+        declared = [p["name"] for p in operation.get("parameters", []) if p["in"] == "path"]
+        assert declared == re.findall(r"{(\w+)}", route)
+
+
+def test_no_token_and_a_wrong_one(site):
+    for api in (Api(site.daemon.port), Api(site.daemon.port, "bh_" + "0" * 48)):
+        statuses = {route: site.send(api, route)[0] for route in ROUTES}
+        assert statuses == {r: 200 if level == "public" else 401 for r, level in ROUTES.items()}
+
+
+def test_a_call_token_has_only_mcp(site):
+    api = site.caller("victim-ws")
+    before = site.snapshot()
+    refused = [route for route, level in ROUTES.items() if level in ("manage", "admin")]
+    assert {route: site.send(api, route)[0] for route in refused} == dict.fromkeys(refused, 403)
+    assert site.snapshot() == before
+    assert "echo" in site.victim.connect(api.token).tools()
+
+
+@pytest.mark.parametrize("workspace, members, own", [
+    ("elsewhere", {}, "stranger"),
+    ("victim-ws", {"instances": ["sibling"]}, "sibling"),
+], ids=["another workspace's token", "an instance token"])
+def test_a_token_finds_nothing_outside_its_scope(site, workspace, members, own):
+    api = site.caller(workspace, role="manage", **members)
+    before = site.snapshot()
+    wrong = {}
+    for route, level in ROUTES.items():
+        status, text = site.send(api, route)
+        if level == "admin":
+            right = status == 403
+        elif "{" in route or route in BODIES:
+            right = status == 404
+        else:
+            right = status == 200 and not re.search("victim-(id|key|token)", text)
+        if not right:
+            wrong[route] = status, text[:200]
+    assert wrong == {}
+    assert site.snapshot() == before
+    assert [i["id"] for i in api.get("/instances", expect=200).json["instances"]] == [own]
+
+
+def as_json_schema(value):
+    """OpenAPI 3.0 has "nullable" where JSON Schema has a list of types."""
+    if isinstance(value, dict) and value.get("nullable"):
+        value = {**value, "type": [value["type"], "null"]}
+    return {k: as_json_schema(v) for k, v in value.items()} if isinstance(value, dict) else value
+
+
+def test_the_owner_is_let_in_and_answered_as_described(daemon):
+    """The control for the refusals above."""
+    site = Site(daemon)
+    owner = site.caller("victim-ws", role="manage")
+    components = as_json_schema(site.document["components"])
+    described = operations(site.document)
+    # These need more than a plain request; here they only have to get past the door.
+    special = re.compile(r"/mcp/|/exec|/attach|/approve|POST /containers$|/images/(pull|import)|"
+                         r"DELETE /images")
+
+    for route in sorted(ROUTES, key=lambda r: (r.startswith("DELETE"), "/works" in r, -len(r))):
+        if daemon.api.get("/instances/victim-id").status == 404:
+            daemon.create(id="victim-id", workspace="victim-ws")
+        status, text = site.send(daemon.api if ROUTES[route] == "admin" else owner, route)
+        if special.search(route):
+            assert status not in (401, 403) and "instance_not_found" not in text, (route, text)
+            continue
+        assert str(status) in described[route]["responses"], (route, status, text)
+        content = described[route]["responses"][str(status)]["content"]
+        if "application/json" in content:
+            schema = {**content["application/json"]["schema"], "components": components}
+            jsonschema.Draft4Validator(schema).validate(json.loads(text))
+
+
+def test_metrics_count_what_happened_and_pass_promtool(make_daemon, redis):
+    daemon = make_daemon(REDIS_URL=redis.url)
+    instance = daemon.create(shell_spec(), workspace='a"\\b')
+    label = '{workspace="a\\"\\\\b"}'
+    instance.sh("true")
+    calls = metric(daemon, "calls_total" + label)
+    instance.sh("i=0; while [ $i -lt 20000 ]; do i=$((i + 1)); done")
+    assert metric(daemon, "calls_total" + label) == calls + 1
+    assert metric(daemon, "call_duration_seconds_count") == calls + 1
+    cpu = metric(daemon, "workspace_cpu_seconds_total" + label)
+    assert cpu > 0
+
+    instance.mcp.post({"jsonrpc": "2.0", "id": 99, "method": "tools/call",
+                       "params": {"name": "sh", "arguments": {"script": "kill -9 $PPID"}}})
+    wait_for(lambda: metric(daemon, "launches_total" + label) == 2, "the second launch")
+    assert metric(daemon, "restarts_total" + label) == 1
+    assert metric(daemon, "call_errors_total" + label) == 1
+    assert metric(daemon, "workspace_cpu_seconds_total" + label) >= cpu
+    assert metric(daemon, 'launch_duration_seconds_bucket{le="+Inf"}') == 2
+    assert metric(daemon, "instances" + label[:-1] + ',state="running"}') == 1
+    assert metric(daemon, "pool_hits_total") + metric(daemon, "pool_misses_total") == 2
+    Api(daemon.port).get("/metrics", expect=401)
+    assert metric(daemon, "auth_failures_total") == 1
+
+    promtool, text = require_tool("promtool"), daemon.api.get("/metrics").text
+    run([promtool, "check", "metrics"], input=text)
+    rules = SOURCE / "examples/alerts.yml"
+    run([promtool, "check", "rules", rules], root=True)
+    (group,) = yaml.safe_load(rules.read_text())["groups"]
+    expressions = " ".join(rule["expr"] for rule in group["rules"])
+    families = set(re.findall(r"^# TYPE (\w+)", text, re.M))
+    assert {n.removesuffix("_bucket") for n in re.findall(r"bulkhead_\w+", expressions)} <= families
+    manual = (SOURCE / "docs/api.md").read_text()
+    assert [name for name in families if f"`{name.removeprefix('bulkhead_')}`" not in manual] == []
