@@ -85,9 +85,6 @@ static int take_server(struct exec *exec, struct error *err)
 {
     struct execs *execs = exec->instance->manager->execs;
 
-    if (!execs->server && exec->instance->spec.sessions == SPEC_SESSIONS_ATTACHED &&
-        exec_keep_server(exec->instance, err) < 0)
-        return error_code(err);
     if (execs->server_instance != exec->instance)
         return error_say(err, EINVAL, "only the server of 'run --stdio' can be attached to, once");
     exec->pump = take_ptr(execs->server);
