@@ -100,9 +100,9 @@ def test_stdio_passes_every_byte_stderr_and_the_exit_status(runs):
 
 
 def test_stdio_reports_a_server_that_exits_at_once(runs):
-    result = runs.stdio("sh", "-c", "echo no key >&2; exit 3", check=False)
-    assert result.returncode != 0
-    assert "no key" in result.stderr
+    result = runs.stdio("sh", "-c", "echo usage; echo no key >&2; exit 3", check=False)
+    assert (result.returncode, result.stdout) == (3, "usage\n")
+    assert result.stderr.count("no key") == 1
 
 
 def test_the_server_gets_only_the_variables_that_are_named(runs):
