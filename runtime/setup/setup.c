@@ -18,7 +18,11 @@
 enum {
     SETUP_FD_INIT = INIT_FD_COMMAND + 1,
     OPEN_FILES_MAX = 65536,
+    QUEUED_SIGNALS_MAX = 1024,
 };
+
+#define INOTIFY_INSTANCES "32"
+#define INOTIFY_WATCHES "16384"
 
 /* When the host runs out of memory, tenants go before the daemon. */
 #define OOM_SCORE_ADJUSTMENT "500"
@@ -89,18 +93,38 @@ static int lower_limit(int resource, rlim_t value, struct error *err)
     return 0;
 }
 
-/* After become_user(): processes are counted in each user namespace, so the limit is this
- * sandbox's own and not its workspace's. */
+/* What a sandbox uses of these is also counted against the account, which all tenants share. */
+static int ration_inotify(int proc_fd, struct error *err)
+{
+    int r = confine_write_proc(proc_fd, "sys/user/max_inotify_instances", INOTIFY_INSTANCES, err);
+    if (r >= 0)
+        r = confine_write_proc(proc_fd, "sys/user/max_inotify_watches", INOTIFY_WATCHES, err);
+    return r == -ENOENT ? 0 : r;
+}
+
+/* After become_user(): processes and signals are counted in each user namespace, so the limits are
+ * this sandbox's own and not its workspace's. */
 static int set_limits(const struct setup *setup, int proc_fd, struct error *err)
 {
     const struct sandbox_limits *limits = &setup->config->limits;
     bool count_processes = limits->pids > 0 && !(setup->controllers & CGROUP_PIDS);
+    const struct {
+        int resource;
+        rlim_t value;
+    } ceilings[] = {
+        { RLIMIT_CORE, 0 },
+        { RLIMIT_NICE, 0 },
+        { RLIMIT_RTPRIO, 0 },
+        { RLIMIT_NOFILE, OPEN_FILES_MAX },
+        { RLIMIT_SIGPENDING, QUEUED_SIGNALS_MAX },
+        { RLIMIT_FSIZE, limits->disk_bytes > 0 ? limits->disk_bytes : RLIM_INFINITY },
+        { RLIMIT_NPROC, count_processes ? limits->pids : RLIM_INFINITY },
+    };
 
-    if (lower_limit(RLIMIT_CORE, 0, err) < 0 ||
-        lower_limit(RLIMIT_NOFILE, OPEN_FILES_MAX, err) < 0 ||
-        lower_limit(RLIMIT_RTPRIO, 0, err) < 0 || lower_limit(RLIMIT_NICE, 0, err) < 0 ||
-        (limits->disk_bytes > 0 && lower_limit(RLIMIT_FSIZE, limits->disk_bytes, err) < 0) ||
-        (count_processes && lower_limit(RLIMIT_NPROC, limits->pids, err) < 0))
+    for (size_t i = 0; i < ARRAY_LEN(ceilings); i++)
+        if (lower_limit(ceilings[i].resource, ceilings[i].value, err) < 0)
+            return error_code(err);
+    if (!setup->userns->single_user && ration_inotify(proc_fd, err) < 0)
         return error_code(err);
 
     /* It cannot be lowered to this where the daemon's own is higher, which does no harm. */

@@ -171,6 +171,13 @@ def test_every_namespace_is_its_own(served, shell):
     shell.sh("! echo max >/sys/fs/cgroup/memory.max || ! grep cgroup2 /proc/mounts")
 
 
+def test_what_the_account_shares_is_rationed(shell):
+    count = "import ctypes; print(sum(ctypes.CDLL(None).inotify_init() >= 0 for _ in range(40)))"
+    assert run(["python3", "-c", count]).stdout == "40\n"
+    assert shell.sh(f"python3 -c '{count}'").stdout == "32\n"
+    assert shell.sh("bash -c 'ulimit -Hi; ulimit -Hc'").stdout == "1024\n0\n"
+
+
 def test_the_manager_and_the_gateway_hold_no_capability(served):
     assert int(status_of(served.pid)["CapEff"], 16) != 0
     for program in ("manager", "gateway"):
