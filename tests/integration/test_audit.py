@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from harness import McpError, wait_for
+from harness import McpError, give, run, wait_for
 from harness.wire import EVENTS_HEAD, Wire, event_data, http_spec, message, new_token, read_event
 from harness.wire import script, stdio_spec
 
@@ -129,6 +129,28 @@ def test_off_records_nothing(make_daemon):
     assert "echo" in daemon.create().mcp.tools()
     daemon.stop()
     assert stored(daemon) == ""
+
+
+def test_a_full_disk_fails_no_call_and_the_loss_is_recorded(make_daemon):
+    daemon = make_daemon(start=False)
+    directory = daemon.state / "audit"
+    daemon.state.mkdir(0o700)
+    directory.mkdir()
+    give(daemon.state)
+    run(["mount", "-t", "tmpfs", "-o", "size=64k,mode=0700", "tmpfs", directory], root=True)
+    try:
+        (give(directory) / "filler").write_bytes(bytes(64 * 1024))
+        client = daemon.start().create().mcp
+        client.tools()
+        daemon.wait_log("audit records are being lost")
+
+        (directory / "filler").unlink()
+        client.request("ping")
+        wait_for(lambda: 3 == sum(record.get("records", 1) for record in records(daemon)))
+        assert "records were lost" in daemon.cli("audit").stdout
+        daemon.stop()
+    finally:
+        run(["umount", "--lazy", directory], root=True)
 
 
 def test_rotation_keeps_the_newest_records_in_order(make_daemon):

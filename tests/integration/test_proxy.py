@@ -35,6 +35,18 @@ def test_servers_on_either_loopback_share_a_port_across_workspaces(daemon):
         http.client.HTTPConnection("127.0.0.1", 8000).connect()
 
 
+@pytest.mark.parametrize("address", ["hostname", "interface"])
+def test_a_server_may_bind_its_own_name_or_address(daemon, address):
+    assert "delete" in daemon.create(http_spec(address)).mcp.tools()
+
+
+def test_a_server_keeps_its_state_through_a_reload(daemon):
+    instance = daemon.create(http_spec())
+    instance.mcp.call("read_file")
+    daemon.reload()
+    assert json.loads(instance.mcp.text("control"))["ran"] == ["read_file"]
+
+
 @pytest.mark.parametrize("method", ["GET", "POST", "PUT", "DELETE"])
 def test_method_path_query_and_body_arrive(daemon, method):
     body = b"x" * 300_000

@@ -11,7 +11,7 @@ import pytest
 
 from harness import TIMEOUT, give, run, wait_for
 from harness.wire import EVENTS_HEAD, Wire, http_spec, manager_fds, manager_memory, message
-from harness.wire import new_token, read_event, script
+from harness.wire import new_token, read_event, script, stdio_spec
 
 KIB, MIB = 1024, 1024 * 1024
 LISTED = "https://app.example"
@@ -104,6 +104,12 @@ def test_a_malformed_request_gets_400_and_disturbs_nobody(daemon, target, fields
         assert bystander.response().status == 200
 
 
+def test_head_of_a_stream_does_not_hold_up_the_next_request(daemon):
+    with Wire(daemon) as wire:
+        reply = wire.send(wire.head("HEAD", "/audit?follow")).response(with_body=False)
+    assert (reply.status, reply.headers["Connection"]) == (200, "close")
+
+
 def test_a_wrong_method_is_told_the_right_ones(daemon):
     assert daemon.api.delete("/audit", expect=405).headers["Allow"] == "GET, HEAD"
     daemon.api.with_token(None).delete("/audit", expect=401)
@@ -147,6 +153,21 @@ def test_json_depth_limit(daemon):
     assert "128" not in validate(128).text
     refusal = validate(129)
     assert refusal.status == 400 and "128" in refusal.text
+
+
+def test_the_bridge_holds_to_the_same_limits(daemon):
+    client = daemon.create(stdio_spec()).mcp
+
+    def nested(depth):
+        value = json.loads("[" * (depth - 2) + "]" * (depth - 2))
+        return client.post(message("ping", value=value))
+
+    def sized(size):
+        return client.post(message("ping", x="x" * (size - len(json.dumps(message("ping", x=""))))))
+
+    assert "result" in nested(128).messages()[0] and "result" in sized(16 * MIB).messages()[0]
+    assert "BULKHEAD_MAX_JSON_DEPTH" in nested(129).text
+    assert "BULKHEAD_MAX_BODY_SIZE" in sized(16 * MIB + 1).text
 
 
 @pytest.mark.parametrize("host, status", [
@@ -328,8 +349,13 @@ def test_tls_with_a_certificate_that_sighup_reloads(make_daemon, scratch):
     assert "x" * 4 * MIB in str(over_tls(daemon, first, "POST", "/mcp/a/mcp", large))
     assert not daemon.answers()
 
-    for new, old in zip(make_certificate(scratch, "second"), (cert, key)):
-        new.replace(old)
+    new_cert, new_key = make_certificate(scratch, "second")
+    new_cert.replace(cert)
+    daemon.process.send_signal(signal.SIGHUP)
+    daemon.wait_log("BULKHEAD_TLS_KEY")
+    assert accepts(daemon, first)
+
+    new_key.replace(key)
     daemon.process.send_signal(signal.SIGHUP)
     wait_for(lambda: accepts(daemon, cert.read_text()))
     assert not accepts(daemon, first)

@@ -9,10 +9,11 @@
 #include <netinet/tcp.h>
 #include <string.h>
 
-/* The third is for a server that binds whatever its host name resolves to. */
+/* HOST_NAME is where a sandbox's /etc/hosts puts its own name, which some servers bind. */
 enum {
     LOOPBACK_V4,
     LOOPBACK_V6,
+    HOST_NAME,
     OWN_ADDRESS,
     ADDRESS_COUNT
 };
@@ -62,12 +63,18 @@ static void finish(struct dial *dial, int result)
     done(arg, result);
 }
 
-/* One IPv6 socket can try all three addresses. Returns 0 for one that this sandbox lacks. */
+static uint32_t ipv4_address(const struct dial *dial)
+{
+    if (dial->address == OWN_ADDRESS)
+        return sandbox_info(dial->dialer->sandbox)->address;
+    return dial->address == HOST_NAME ? 0x7f000101 : INADDR_LOOPBACK;
+}
+
+/* One IPv6 socket can try every address. Returns 0 for one that this sandbox lacks. */
 static socklen_t make_address(const struct dial *dial, union address *address)
 {
     const struct dialer *dialer = dial->dialer;
-    uint32_t v4 = htonl(dial->address == OWN_ADDRESS ? sandbox_info(dialer->sandbox)->address
-                                                     : INADDR_LOOPBACK);
+    uint32_t v4 = htonl(ipv4_address(dial));
     if (v4 == 0 || (dialer->no_ipv6 && dial->address == LOOPBACK_V6))
         return 0;
 

@@ -7,7 +7,8 @@
 
 static bool is_own(const char *authority, size_t len, uint16_t port)
 {
-    static const char *const hosts[] = { "localhost", "127.0.0.1", "[::1]", "0.0.0.0", "[::]" };
+    static const char *const hosts[] = { "localhost", "127.0.0.1", "127.0.1.1",
+                                         "[::1]",     "0.0.0.0",   "[::]" };
     size_t host_len = url_host_len(authority, len);
 
     if ((host_len + 1 < len ? strtoul(authority + host_len + 1, NULL, 10) : 80) != port)
