@@ -76,7 +76,8 @@ static size_t capacity_of(struct bridge *bridge, const struct census *census, ui
 
 static bool is_idle(const struct lane *lane)
 {
-    return lane && lane->state == LANE_SERVING && lane->calls == 0 && TAILQ_EMPTY(&lane->waiting);
+    return lane && lane->state == LANE_SERVING && lane->calls == 0 && TAILQ_EMPTY(&lane->waiting) &&
+           TAILQ_EMPTY(&lane->running);
 }
 
 static struct lane *longest_idle(const struct bridge *bridge)

@@ -106,15 +106,30 @@ struct session *session_find(struct bridge *bridge, const char *id, const char *
     return session;
 }
 
+/* A later process is asked for the revision that the client was told, not the one it wanted. */
+static int settle_greeting(struct session *session, struct span version)
+{
+    struct span greeting = span_of_buf(&session->greeting);
+    struct span asked = scan_get(greeting, "protocolVersion");
+    AUTO_BUF struct buf settled = { 0 };
+
+    if (!asked.data || scan_kind(version) != SCAN_STRING || version.len > VERSION_SIZE ||
+        scan_same(asked, version))
+        return 0;
+    emit_replaced(&settled, greeting, asked, version);
+    return settled.failed ? -ENOMEM : span_keep(&session->greeting, span_of_buf(&settled));
+}
+
 void session_welcome(struct session *session, struct call *call, struct span result)
 {
-    if (!result.data) {
+    struct span version = scan_get(result, "protocolVersion");
+
+    if (!result.data || settle_greeting(session, version) < 0) {
         call_fail(call, 503, RPC_INTERNAL_ERROR, "out of memory");
         return;
     }
     /* A server that names no revision is taken to speak the one that needs no header. */
-    if (scan_string_copy(scan_get(result, "protocolVersion"), session->version,
-                         sizeof(session->version)) <= 0)
+    if (scan_string_copy(version, session->version, sizeof(session->version)) <= 0)
         str_copy(session->version, sizeof(session->version), "2025-03-26");
     records_save_session(session);
     call_succeed(call, result);

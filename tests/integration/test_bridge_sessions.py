@@ -264,3 +264,11 @@ def test_a_hung_process_is_replaced_alone(make_daemon):
     assert hung.process() != names[0] and neighbour.process() == names[1]
     assert instance.get()["restarts"] == 0
     held.close()
+
+
+def test_a_woken_server_is_held_to_the_revision_that_the_cache_told(daemon):
+    instance = daemon.create(puppet_spec(idle_timeout="2s"))
+    Session(instance, version="2025-03-26").tools()
+    wait_asleep(instance)
+    newer = Session(instance)
+    assert newer.seen("initialize")[0]["params"]["protocolVersion"] == newer.version
