@@ -59,10 +59,12 @@ static int submit(struct sandbox_client *client, struct msg *m, sandbox_done_fn 
 {
     AUTO_FREE struct sandbox_request *request = malloc(sizeof *request);
 
-    int r = request ? client_send(client, m, err) : error_oom(err);
-    msg_done(m);
-    if (r < 0)
-        return r;
+    if (!request) {
+        msg_done(m);
+        return error_oom(err);
+    }
+    if (client_send(client, m, err) < 0)
+        return error_code(err);
     *request = (struct sandbox_request){
         .client = client,
         .id = client->last_id,

@@ -149,12 +149,12 @@ def test_a_new_volume_copies_the_images_files_and_follows_no_link(shared, canary
         symlink("app/secret", canary.file), fifo("app/pipe"),
     ]
     fields = {"volumes": [{"name": "seeded", "target": "/app"}]}
-    script = "cat /app/bin/tool; stat -c '%n %F %a %u' /app/* /app/bin/*; echo changed >/app/bin/tool"
+    script = "cat /app/bin/tool; stat -c '%n %F %a %u' /app/* /app/bin/*; echo new >/app/bin/tool"
     assert images.shell(start(shared, *entries, fields=fields), script).splitlines() == [
         "tool", "/app/bin directory 755 0", "/app/out symbolic link 777 0",
         "/app/secret symbolic link 777 0", "/app/bin/tool regular file 755 0",
     ]
-    assert images.shell(start(shared, *entries, fields=fields), "cat /app/bin/tool") == "changed\n"
+    assert images.shell(start(shared, *entries, fields=fields), "cat /app/bin/tool") == "new\n"
 
 
 def test_a_volume_that_would_not_fit_leaves_nothing(shared):
