@@ -34,10 +34,11 @@ int budget_spend(struct budget *budget, uint64_t bytes, uint64_t entries, struct
 {
     char size[UNITS_TEXT_SIZE];
 
-    if (bytes > budget->max_bytes || (budget->bytes += bytes) > budget->max_bytes)
+    if (bytes > budget->max_bytes ||
+        atomic_fetch_add(&budget->bytes, bytes) + bytes > budget->max_bytes)
         return error_say(err, EFBIG, "the image is larger than %s (BULKHEAD_MAX_IMAGE_SIZE)",
                          format_bytes(budget->max_bytes, size));
-    if ((budget->entries += entries) > budget->max_entries)
+    if (atomic_fetch_add(&budget->entries, entries) + entries > budget->max_entries)
         return error_say(err, EFBIG,
                          "the image has more than %" PRIu64 " entries (BULKHEAD_MAX_IMAGE_ENTRIES)",
                          budget->max_entries);
