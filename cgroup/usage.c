@@ -12,7 +12,6 @@ enum {
     STAT_UTIME = 14,
     STAT_CSTIME = 17,
     STAT_THREADS = 20,
-    STAT_RSS = 24,
 };
 
 /* Adds a process to the sum, unless `parents` is given and lacks its parent. */
@@ -32,7 +31,7 @@ static bool add_process(const char *pid, const struct map *parents, struct cgrou
         return false;
     rest += 2;
 
-    for (int number = STAT_STATE; rest && number <= STAT_RSS; number++) {
+    for (int number = STAT_STATE; rest && number <= STAT_THREADS; number++) {
         const char *field = strsep(&rest, " ");
         uint64_t value = strtoull(field, NULL, 10);
         if (number == STAT_PARENT && parents && !map_get(parents, field))
@@ -41,9 +40,11 @@ static bool add_process(const char *pid, const struct map *parents, struct cgrou
             sum->cpu_us += value * 1000000 / (uint64_t)sysconf(_SC_CLK_TCK);
         else if (number == STAT_THREADS)
             sum->pids += value;
-        else if (number == STAT_RSS)
-            sum->memory_bytes += value * (uint64_t)sysconf(_SC_PAGESIZE);
     }
+
+    /* As with a cgroup, pages of files are left out: all processes of a program share them. */
+    snprintf(path, sizeof path, "/proc/%s/status", pid);
+    sum->memory_bytes += kernel_file_number(AT_FDCWD, path, "RssAnon") * KIB;
     return true;
 }
 

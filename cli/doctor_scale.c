@@ -25,7 +25,7 @@ struct demand {
 static const struct demand sysctls[] = {
     { "fs.pipe-user-pages-soft", PIPE_PAGES_EACH, 16 * SPARE,
       "new pipes shrink, and calls slow down" },
-    { "net.ipv4.neigh.default.gc_thresh3", 2, SPARE, "sandboxes lose their network at random" },
+    { "net.ipv4.neigh.default.gc_thresh3", 1, SPARE, "siblings fail to reach each other" },
     { "kernel.pid_max", TASKS_EACH, 16 * SPARE, "nothing on the host can fork" },
     { "kernel.threads-max", TASKS_EACH, 16 * SPARE, "nothing on the host can fork" },
     { "user.max_user_namespaces", 1, 1, "launches fail" },

@@ -161,7 +161,8 @@ class Daemon:
         """Every process of the daemon and its sandboxes, or those of one of our programs."""
         def runs_program(pid):
             try:
-                return Path(f"/proc/{pid}/exe").readlink().name == program
+                name = Path(f"/proc/{pid}/exe").readlink().name
+                return name in (program, f"memfd:{program} (deleted)")
             except OSError:
                 return False
 
