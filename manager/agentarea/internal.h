@@ -9,8 +9,8 @@ struct agentarea {
 };
 
 /* Submits an order for AgentArea, which is not waiting for the answer: a refusal is logged and
- * published instead. `order` needs only its kind and what the event or the row says. */
-void agentarea_order(struct manager *manager, const struct order *order);
+ * published instead. `given` needs only its kind and what the event or the row says. */
+void agentarea_order(struct manager *manager, const struct order *given);
 
 MUST_USE int intake_start(struct manager *manager, struct error *err);
 void intake_stop(struct manager *manager);
