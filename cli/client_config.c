@@ -5,9 +5,9 @@
 #include "cli/draft.h"
 #include "cli/output.h"
 
-char *client_config_url(const cJSON *instance)
+char *client_config_url(const cJSON *instance, bool sse)
 {
-    return str_format("%s/mcp", json_get_str(instance, "url") ?: "");
+    return str_format("%s/%s", json_get_str(instance, "url") ?: "", sse ? "sse" : "mcp");
 }
 
 int client_config_create_token(const cJSON *instance, cJSON **ret_reply, struct error *err)
@@ -22,15 +22,16 @@ int client_config_create_token(const cJSON *instance, cJSON **ret_reply, struct 
     return 0;
 }
 
-int client_config_print(const cJSON *instance, const char *section, const char *token,
+int client_config_print(const cJSON *instance, struct client_config_form form, const char *token,
                         struct error *err)
 {
     AUTO_JSON cJSON *file = cJSON_CreateObject();
-    AUTO_FREE char *url = client_config_url(instance);
+    AUTO_FREE char *url = client_config_url(instance, form.sse);
     AUTO_WIPE char *bearer = str_format("Bearer %s", token);
-    cJSON *entry = draft_object(draft_object(file, section), json_get_str(instance, "name") ?: "");
+    cJSON *servers = draft_object(file, form.vscode ? "servers" : "mcpServers");
+    cJSON *entry = draft_object(servers, json_get_str(instance, "name") ?: "");
 
-    if (!url || !bearer || !json_add_str(entry, "type", "http") ||
+    if (!url || !bearer || !json_add_str(entry, "type", form.sse ? "sse" : "http") ||
         !json_add_str(entry, "url", url) ||
         !json_add_str(draft_object(entry, "headers"), "Authorization", bearer))
         return error_oom(err);
@@ -39,17 +40,17 @@ int client_config_print(const cJSON *instance, const char *section, const char *
 
 static int config(const struct cli_args *args, struct error *err)
 {
-    const char *section = cli_flag(args, "vscode") ? "servers" : "mcpServers";
+    const struct client_config_form form = { cli_flag(args, "vscode"), cli_flag(args, "sse") };
     AUTO_JSON cJSON *instance = NULL;
     AUTO_JSON cJSON *created = NULL;
 
     if (client_find_operand(args, &instance, err) < 0)
         return error_code(err);
     if (cli_flag(args, "no-token"))
-        return client_config_print(instance, section, "TOKEN", err);
+        return client_config_print(instance, form, "TOKEN", err);
 
     if (client_config_create_token(instance, &created, err) < 0 ||
-        client_config_print(instance, section, json_get_str(created, "token"), err) < 0)
+        client_config_print(instance, form, json_get_str(created, "token"), err) < 0)
         return error_code(err);
     output_line(stderr,
                 "The token is new, and can only call this instance. To end it: bulkhead "
@@ -68,6 +69,7 @@ const struct cli_command command_config = {
     .options =
         (const struct cli_option[]){
             { "vscode", 0, NULL, "Write VS Code's \"servers\" instead of \"mcpServers\"" },
+            { "sse", 0, NULL, "Use HTTP+SSE, for a client or a server that has nothing newer" },
             { "no-token", 0, NULL, "Make no token, and leave the word TOKEN in its place" },
             CLI_OPTION_WORKSPACE,
             { 0 },

@@ -4,13 +4,19 @@
 
 #include "base/json.h"
 
-/* Its Streamable HTTP endpoint, as a new string, or NULL. */
-char *client_config_url(const cJSON *instance);
+/* All false: Streamable HTTP, under "mcpServers". */
+struct client_config_form {
+    bool vscode;
+    bool sse;
+};
+
+/* Its endpoint, as a new string, or NULL. */
+char *client_config_url(const cJSON *instance, bool sse);
 
 /* Makes a token that can only call this instance. The caller owns the reply: "id" and "token". */
 MUST_USE int client_config_create_token(const cJSON *instance, cJSON **ret_reply,
                                         struct error *err);
 
-/* Prints a configuration file with this one server, under the member `section`. */
-MUST_USE int client_config_print(const cJSON *instance, const char *section, const char *token,
-                                 struct error *err);
+/* Prints a configuration file with this one server. */
+MUST_USE int client_config_print(const cJSON *instance, struct client_config_form form,
+                                 const char *token, struct error *err);

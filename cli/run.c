@@ -14,12 +14,15 @@
 #include "cli/run_spec.h"
 #include "cli/sockets.h"
 
+#include <poll.h>
 #include <signal.h>
 #include <stdarg.h>
 #include <sys/prctl.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 
 #define PROGRESS_INTERVAL_US (300 * 1000)
+#define LAST_WORDS_MS 5000 /* nobody may be reading our stderr */
 #define UNSEEN_PATH "the sandbox cannot see %s unless you add --mount %s"
 
 static int check_usage(const struct cli_args *args)
@@ -70,6 +73,15 @@ static pid_t start_companion(int (*job)(const char *id, struct error *err), cons
     _exit(job(id, err) < 0);
 }
 
+static void end_companion(pid_t pid, int patience_ms)
+{
+    AUTO_CLOSE int pidfd = (int)syscall(SYS_pidfd_open, pid, 0);
+
+    poll(&(struct pollfd){ .fd = pidfd, .events = POLLIN }, 1, patience_ms);
+    kill(pid, SIGKILL);
+    waitpid(pid, NULL, 0);
+}
+
 /* Says why a start takes long, until it is killed. */
 static int tell_progress(const char *id, struct error *err)
 {
@@ -113,8 +125,7 @@ static int post_order(const cJSON *order, bool update, cJSON **ret_reply, struct
     int r = client_call("POST", client_path("/instances"), order, ret_reply, err);
     if (r == 0 && update && !image)
         r = client_call("POST", client_path("/instances/%s/update", id), NULL, NULL, err);
-    kill(teller, SIGKILL);
-    waitpid(teller, NULL, 0);
+    end_companion(teller, 0);
     return r;
 }
 
@@ -177,7 +188,7 @@ static int call_once(const char *id, const char *text, struct error *err)
 
 static int announce(const struct cli_args *args, const cJSON *instance, struct error *err)
 {
-    AUTO_FREE char *url = client_config_url(instance);
+    AUTO_FREE char *url = client_config_url(instance, false);
     AUTO_JSON cJSON *created = NULL;
     if (!url)
         return error_oom(err);
@@ -187,7 +198,7 @@ static int announce(const struct cli_args *args, const cJSON *instance, struct e
 
     if (!cli_flag(args, "json")) {
         printf("URL:   %s\nToken: %s\n\nFor a client's configuration:\n", url, token);
-        if (client_config_print(instance, "mcpServers", token, err) < 0)
+        if (client_config_print(instance, (struct client_config_form){ 0 }, token, err) < 0)
             return error_code(err);
         fflush(stdout);
         fputs("\nServing. Press Ctrl-C to stop.\n", stderr);
@@ -246,7 +257,7 @@ static int run(const struct cli_args *args, struct error *err)
 
     /* In this order, so that the server's last words are printed. */
     private_daemon_stop();
-    waitpid(follower, NULL, 0);
+    end_companion(follower, LAST_WORDS_MS);
     return status;
 }
 

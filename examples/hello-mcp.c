@@ -30,7 +30,8 @@ struct span {
 
 static const char tool_list[] =
     "{\"tools\":["
-    "{\"name\":\"echo\",\"description\":\"Return the message\",\"inputSchema\":{\"type\":\"object\","
+    "{\"name\":\"echo\",\"description\":\"Return the "
+    "message\",\"inputSchema\":{\"type\":\"object\","
     "\"properties\":{\"message\":{\"type\":\"string\"}},\"required\":[\"message\"]}},"
     "{\"name\":\"add\",\"description\":\"Add two numbers\",\"inputSchema\":{\"type\":\"object\","
     "\"properties\":{\"a\":{\"type\":\"number\"},\"b\":{\"type\":\"number\"}},"

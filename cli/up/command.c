@@ -22,8 +22,9 @@ struct up {
     cJSON *offered;
     struct plan_options options;
     struct plan plan;
-    cJSON *instances; /* as they were before */
-    cJSON *rows;      /* the report: first one for each entry */
+    cJSON *instances;    /* as they were before */
+    cJSON *rows;         /* the report: first one for each entry */
+    uint64_t free_slots; /* under MAX_CONTAINERS */
 };
 
 static void up_done(struct up *up)
@@ -256,6 +257,7 @@ static int validate_all(struct up *up, struct error *err)
             invalid++;
         } else {
             print_warnings(up, entry);
+            up->free_slots = json_get_u64(reply, "free_slots", up->free_slots);
         }
         if (add_row(up, entry->name, entry->id, entry->workspace,
                     json_get_str(reply, "result") ?: result, err) < 0)
@@ -271,7 +273,7 @@ static uint64_t count_new(const struct up *up, const char *workspace)
 
     cJSON_ArrayForEach(row, up->rows)
         count += streq(json_get_str(row, "result"), "created") &&
-                 streq(json_get_str(row, "workspace_id"), workspace);
+                 (!workspace || streq(json_get_str(row, "workspace_id"), workspace));
     return count;
 }
 
@@ -281,6 +283,11 @@ static int check_quotas(const struct up *up, struct error *err)
     AUTO_JSON cJSON *workspaces = NULL;
     const cJSON *workspace;
 
+    if (count_new(up, NULL) > up->free_slots)
+        return error_say(err, EDQUOT,
+                         "the file adds %" PRIu64 " instances, and the daemon has room for %" PRIu64
+                         ", so nothing was changed; raise MAX_CONTAINERS",
+                         count_new(up, NULL), up->free_slots);
     if (client_list(client_path("/workspaces"), "workspaces", &workspaces, err) < 0)
         return error_code(err);
     cJSON_ArrayForEach(workspace, workspaces) {
@@ -383,7 +390,7 @@ static int run_up(const struct cli_args *args, struct error *err)
         { "URL", "url" },
         { 0 },
     };
-    CLEANUP(up_done) struct up up = { .args = args };
+    CLEANUP(up_done) struct up up = { .args = args, .free_slots = UINT64_MAX };
 
     if (read_options(&up, err) < 0)
         return cli_usage_error(args, "%s", err->text);

@@ -37,14 +37,14 @@ static int skip_block_comment(struct parser *p)
     return 0;
 }
 
-/* Text that is copied from a web page brings no-break and zero-width spaces. */
+/* Text that is copied from a web page brings no-break and zero-width spaces, and code fences. */
 static int skip_space(struct parser *p)
 {
     for (;;) {
         p->at += strspn(p->at, " \t\f");
         if (accept(p, "\n")) {
             p->line++;
-        } else if (accept(p, "//") || accept(p, "#")) {
+        } else if (accept(p, "//") || accept(p, "#") || accept(p, "```")) {
             p->at += strcspn(p->at, "\n");
         } else if (accept(p, "/*")) {
             if (skip_block_comment(p) < 0)

@@ -8,7 +8,9 @@ import shlex
 import unicodedata
 
 import pytest
-from harness import BULKHEAD, EXAMPLE, PREFIX, Process, bulkhead, example_spec, run, wait_for
+from harness import BULKHEAD, EXAMPLE, FIXTURES, NODE_MODULES, PREFIX, Process
+from harness import bulkhead, example_spec, node_server_spec, python_spec, run, wait_for
+from harness.host import SOURCE
 
 
 @pytest.fixture(scope="module")
@@ -58,6 +60,11 @@ def test_the_manual_page_has_every_command_and_is_valid_roff():
     assert [name for name in all_commands() if f"bulkhead {name}" not in result.stdout] == []
 
 
+def test_the_reference_names_every_command():
+    page = (SOURCE / "docs/commands.md").read_text()
+    assert [name for name in all_commands() if f"`{name}" not in page] == []
+
+
 @pytest.mark.parametrize("args, words", [
     (["lgos"], "did you mean 'logs'?"),
     (["list"], "did you mean 'ps'?"),
@@ -92,7 +99,7 @@ def test_without_a_daemon(scratch):
 
 
 def test_every_listing_is_an_array_in_json(shared):
-    for listing in ["ps", "top", "tools hello", "workspace ls", "token ls", "secret ls", "image ls"]:
+    for listing in "ps,top,tools hello,workspace ls,token ls,secret ls,image ls".split(","):
         assert isinstance(json.loads(shared.cli(*listing.split(), "--json").stdout), list)
 
 
@@ -125,6 +132,27 @@ def test_tools_and_call(shared):
     assert (refused.returncode, refused.stdout) == (1, "")
     assert "two numbers" in refused.stderr
     assert "Unknown tool" in shared.cli("call", "hello", "nothing", check=False).stderr
+
+
+@pytest.mark.parametrize("mode", ["streamableHttp", "sse"])
+def test_call_reaches_a_server_that_speaks_http_itself(shared, mode):
+    shared.cli("workspace", "set", "http", "--mounts", NODE_MODULES)
+    spec = node_server_spec("server-everything", mode, transport="http", port=3001)
+    instance = shared.create(spec, workspace="http")
+    assert "hi" in shared.cli("call", instance.id, "echo", '{"message": "hi"}').stdout
+
+    slow = ["trigger-long-running-operation", '{"duration": 600}']
+    late = shared.cli("call", "--timeout", "2s", instance.id, *slow, check=False)
+    assert (late.returncode, "no answer within 2s" in late.stderr) == (1, True)
+    instance.delete()
+
+
+def test_tools_follows_the_pages_of_a_stateless_server(shared):
+    spec = python_spec(FIXTURES / "stateless_server.py", transport="http", port=8000)
+    instance = shared.create(spec)
+    listed = json.loads(shared.cli("tools", "--json", instance.id).stdout)
+    assert listed == [{"name": "first"}, {"name": "second"}]
+    assert shared.cli("call", instance.id, "second").stdout == "second\n"
 
 
 def test_a_result_cannot_steer_the_terminal_but_reaches_a_pipe_unchanged(shared):
@@ -199,6 +227,15 @@ def test_a_token_is_printed_alone_and_can_be_revoked(shared):
 
     shared.cli("token", "revoke", "laptop")
     assert api.get("/mcp/id-1/none").status == 401
+
+
+def test_config_in_other_forms(shared):
+    text = shared.cli("config", "--vscode", "--sse", "--no-token", "hello").stdout
+    assert json.loads(text) == {"servers": {"hello": {
+        "type": "sse",
+        "url": f"{shared.url}/mcp/id-1/sse",
+        "headers": {"Authorization": "Bearer TOKEN"},
+    }}}
 
 
 def test_a_secret_goes_from_stdin_to_the_server(shared):

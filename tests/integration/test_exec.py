@@ -96,7 +96,8 @@ def test_bad_requests_and_frames(shared):
     shared.api.post("/instances/box/exec", {"argv": "true"}, expect=400)
     shared.api.post("/instances/box/attach", headers={"Upgrade": "bulkhead-stdio-1"}, expect=400)
 
-    for frame, answer in [(b"\0\0\0\1x", b"\1\0\0\1x"), (b"\0\xff\xff\xff", b"\4"), (b"\3\0\0\0", b"\4")]:
+    good, too_long, not_stdin = b"\0\0\0\1x", b"\0\xff\xff\xff", b"\3\0\0\0"
+    for frame, answer in [(good, b"\1\0\0\1x"), (too_long, b"\4"), (not_stdin, b"\4")]:
         status, connection = upgrade(shared, ["cat"])
         with connection:
             connection.sendall(frame)
@@ -104,7 +105,7 @@ def test_bad_requests_and_frames(shared):
 
 
 def test_revoking_a_token_ends_its_commands(shared):
-    made = json.loads(shared.cli("token", "create", "-w", "default", "--role", "manage", "--json").stdout)
+    made = shared.api.post("/tokens", {"workspace_id": "default", "role": "manage"}).json
     status, connection = upgrade(shared, ["sleep", "1000"], made["token"])
     with connection:
         assert status == 101

@@ -9,8 +9,8 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
-from harness import BULKHEAD, EXAMPLE, Api, McpClient, Process
-from harness import bulkhead, cgroups, free_port, give, user, wait_for
+from harness import BULKHEAD, EXAMPLE, TIMEOUT, Api, McpClient, Process
+from harness import bulkhead, cgroups, free_port, give, oci, user, wait_for
 
 
 class Runs:
@@ -126,6 +126,30 @@ def test_a_volume_outlives_the_run(runs):
     assert runs.stdio(*args, input="two\n").stdout == "one\ntwo\n"
 
 
+def test_an_imported_image_runs_with_no_daemon(runs, scratch):
+    (scratch / "image.tar").write_bytes(oci.layout_tar(only=oci.runnable()))
+    bulkhead("image", "import", scratch / "image.tar", "test/hello:1", env=runs.env)
+
+    process = runs.serve("--image", "test/hello:1", "--deny-tool", "echo")
+    assert process.path == "/mcp/hello/mcp"
+    assert McpClient(process.api, process.path).tools() == ["add", "whoami"]
+    args = ["--image", "test/hello:1", "--entrypoint", "sh", "--", "-c", "echo $0", "word"]
+    assert runs.stdio(*args).stdout == "word\n"
+
+
+def test_a_host_port_is_reached_only_when_granted(runs):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+        dial = ["bash", "-c", f"exec 3<>/dev/tcp/localhost/{port} && echo hello >&3"]
+        assert runs.stdio(*dial, check=False).returncode == 1
+
+        process = runs.start("--stdio", "--host-port", port, *dial[:2], dial[2] + "; cat <&3")
+        listener.settimeout(TIMEOUT)
+        with listener.accept()[0] as connection:
+            assert connection.recv(6) == b"hello\n"
+        assert process.wait() == 0
+
+
 def test_root_becomes_an_ordinary_account(runs, scratch):
     nobody = pwd.getpwnam("nobody").pw_uid
     scratch.chmod(0o777)
@@ -151,7 +175,7 @@ def test_it_needs_no_subordinate_ids(runs, scratch):
     (["no-such-program"], ["no-such-program", "PATH"]),
     (["--mount", "/no/such/directory", EXAMPLE], ["/no/such/directory"]),
     (["--mount", "/usr/share:/proc", EXAMPLE], ["/proc"]),
-    (["sh", "-c", "echo first; echo API_KEY is unset >&2; exit 3"], ["status 3", "API_KEY is unset"]),
+    (["sh", "-c", "echo x; echo API_KEY is unset >&2; exit 3"], ["status 3", "API_KEY is unset"]),
     (["--egress", "no such policy", EXAMPLE], ["egress"]),
     (["--listen", "nonsense", EXAMPLE], ["HOST:PORT"]),
 ])

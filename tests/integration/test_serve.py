@@ -22,7 +22,8 @@ def one_message(daemon):
 
 def test_flags_win_over_variables_and_secrets_leave_the_command_line(make_daemon):
     port, token = free_port(), "t0ken" * 8
-    daemon = make_daemon(args=["--listen", f"127.0.0.1:{port}", "--admin-token", token], start=False)
+    flags = ["--listen", f"127.0.0.1:{port}", "--admin-token", token]
+    daemon = make_daemon(args=flags, start=False)
     daemon.api = Api(port, token)
     daemon.start().api.get("/instances", expect=200)
     assert token not in Path(f"/proc/{daemon.pid}/cmdline").read_text()
@@ -63,7 +64,8 @@ def test_commands_find_a_daemon_with_default_and_long_paths(make_daemon, scratch
     del daemon.env["BULKHEAD_STATE_DIR"], daemon.env["BULKHEAD_SOCKET"]
     daemon.start().create(id="found")
     assert (home / ".local/state/bulkhead/bulkhead.sock").is_socket()
-    assert run([BULKHEAD, "ps", "-q"], env={"HOME": home, "LOG_LEVEL": "chatty"}).stdout == "found\n"
+    env = {"HOME": home, "LOG_LEVEL": "meant for another program"}
+    assert run([BULKHEAD, "ps", "-q"], env=env).stdout == "found\n"
 
 
 def test_root_becomes_the_named_account(make_daemon):

@@ -115,6 +115,12 @@ def test_a_quota_binds_the_file_as_a_whole(project):
     project.up({"a": HELLO, "b": HELLO})
 
 
+def test_the_hosts_limit_binds_the_file_as_a_whole(make_daemon, scratch):
+    project = Project(make_daemon(MAX_CONTAINERS=2), scratch)
+    assert "MAX_CONTAINERS" in project.refusal({"a": HELLO, "b": HELLO, "c": HELLO})
+    project.up({"a": HELLO, "b": HELLO})
+
+
 def test_prune_deletes_only_what_this_file_made_here(project):
     project.daemon.create(name="by-hand", workspace=project.workspace)
     project.up({"keep": HELLO, "drop": HELLO})
@@ -142,7 +148,8 @@ def test_a_server_that_fails_holds_up_no_other(project):
 
 def test_our_own_specs_from_stdin(project):
     spec = {"type": "command", **HELLO, "resources": {"pids_limit": 64, "cpu_limit": 0.5}}
-    file = {"version": 1, "instances": [{"instance_id": "own-id", "name": "own", "json_spec": spec}]}
+    instance = {"instance_id": "own-id", "name": "own", "json_spec": spec}
+    file = {"version": 1, "instances": [instance]}
     assert "/mcp/own-id" in project.cli("up", "-", input=json.dumps(file)).stdout
     assert project.answers("own")
 
@@ -167,7 +174,7 @@ def test_a_bare_env_flag(project, image):
 def test_a_vs_code_input_comes_from_a_secret(project):
     project.file.write_text(json.dumps({
         "inputs": [{"type": "promptString", "id": "api-key", "password": True}],
-        "servers": {"search": {"type": "stdio", **HELLO, "env": {"KEY": "Bearer ${input:api-key}"}}},
+        "servers": {"search": {**HELLO, "env": {"KEY": "Bearer ${input:api-key}"}}},
     }))
     assert f"bulkhead secret set --workspace {project.workspace} api-key" in project.refusal(None)
     project.cli("secret", "set", "api-key", input="marker-secret\n")

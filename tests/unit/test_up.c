@@ -121,6 +121,7 @@ static void test_syntax(void **state)
     static const struct row rows[] = {
         { "/* a */ {\"mcpServers\": { // b\n\"s\": {\"command\": \"x\", \"args\": [],},},}", plain },
         { "\"mcpServers\":\u00a0{\"s\": {\"command\": \"x\", \"//\": 1, \"//\": 2}},", plain },
+        { "```json\n" ENTRY({"command": "x"}) "\n```\n", plain },
         { JSON({"editor.fontSize": 12, "mcp": {"servers": {"s": {"command": "x"}}}}), plain },
         { ENTRY({"command": "x", "args": [1.10, 12345678901234567890, true, "a//b"], "env": {"P": 80, "N": null}}),
           JSON({"type": "command", "command": "x", "args": ["1.10", "12345678901234567890", "true", "a//b"],
