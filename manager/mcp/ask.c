@@ -5,8 +5,6 @@
 
 #define MAX_ASKS 64
 #define MAX_ROUNDS 32
-#define ROOTS_WAIT_MS 2000
-#define ROOTS_SETTLE_MS 100
 
 struct ask {
     char id[24];       /* as a JSON string */
@@ -61,8 +59,6 @@ void ask_relay(struct lane *lane, const struct rpc_message *request)
             child_send(lane->child, &out);
         return;
     }
-    if (lane->hold_until_ms != 0 && session->ask_count == 1)
-        lane->hold_until_ms = lane->last_used_ms + ROOTS_WAIT_MS;
     emit_replaced(&out, request->text, request->id, id_of(ask));
     session_send(session, session_current_call(session), &out, URGENCY_ESSENTIAL);
 }
@@ -225,6 +221,5 @@ void ask_answered(struct session *session, const struct rpc_message *response)
         wire_end_line(wire);
     }
     ask_free(session, ask);
-    if (lane->hold_until_ms != 0)
-        lane->hold_until_ms = clock_now_ms() + ROOTS_SETTLE_MS;
+    lane_note_answer(lane);
 }

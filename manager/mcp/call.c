@@ -146,6 +146,15 @@ void call_free(struct call *call)
     free(call);
 }
 
+void call_conclude(struct call *call, const struct rpc_message *response)
+{
+    struct lane *lane = call->lane;
+    call_done_fn *done = call->done;
+
+    call_free(call);
+    done(lane, response);
+}
+
 void call_fail(struct call *call, int status, int code, const char *message)
 {
     end_audit(call, code == RPC_INTERNAL_ERROR ? AUDIT_FAILED : AUDIT_ERROR, (struct span){ 0 });
@@ -304,9 +313,7 @@ void call_expire(struct call *call)
 
     cancel_upstream(call, SPAN_LITERAL("\"timed out\""));
     if (!call->exchange) {
-        call_done_fn *done = call->done;
-        call_free(call);
-        done(lane, NULL);
+        call_conclude(call, NULL);
         return;
     }
 

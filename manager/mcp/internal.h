@@ -301,6 +301,8 @@ void lane_vacate(struct lane *lane, const char *why);
 void lane_refuse_waiting(struct lane *lane, const char *why);
 /* Sends the waiting calls that can go now. */
 void lane_flush(struct lane *lane);
+/* Tells a lane that its client has answered a question. */
+void lane_note_answer(struct lane *lane);
 bool lane_takes(struct lane *lane, const struct call *call);
 int lane_set_result(struct lane *lane, struct span result);
 void lane_tick(struct lane *lane, uint64_t now_ms);
@@ -319,6 +321,8 @@ struct call *call_new(struct exchange *exchange, struct api_request *req, struct
 /* A request of the bridge's own, to the lane's process. */
 MUST_USE int call_internal(struct lane *lane, enum rpc_method method, struct span params,
                            uint64_t timeout_ms, call_done_fn *done);
+/* Ends one of those. */
+void call_conclude(struct call *call, const struct rpc_message *response);
 void call_move(struct call *call, struct call_list *list);
 /* Keeps a copy of the request. On failure the call has been answered. */
 MUST_USE int call_keep(struct call *call, struct span text);

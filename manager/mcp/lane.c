@@ -1,9 +1,8 @@
 #include "manager/mcp/internal.h"
 #include "manager/sandbox/sandbox.h"
 
-/* A server such as server-filesystem asks for the roots after its handshake and acts on them a
- * moment later. A returning client's call must not overtake that. */
-#define ROOTS_PAUSE_MS 200
+#define ROOTS_WAIT_MS 5000
+#define ROOTS_SETTLE_MS 100
 
 struct lane *lane_new(struct bridge *bridge, struct session *owner)
 {
@@ -93,6 +92,31 @@ static void end_outdated_sessions(struct lane *lane, struct span version)
             session_end(session, "the server now speaks another revision; connect again");
 }
 
+void lane_note_answer(struct lane *lane)
+{
+    if (lane->hold_until_ms != 0 && lane->owner->ask_count == 0)
+        lane->hold_until_ms = clock_now_ms() + ROOTS_SETTLE_MS;
+}
+
+static void on_settled(struct lane *lane, UNUSED const struct rpc_message *response)
+{
+    lane_note_answer(lane);
+}
+
+/* A server such as server-filesystem asks for the roots right after its handshake, and acts on them
+ * a moment later. A returning client's call must not overtake that. By the time that a ping is
+ * answered, the question has come if it is going to. */
+static void await_roots(struct lane *lane)
+{
+    struct span capabilities = scan_get(span_of_buf(&lane->owner->greeting), "capabilities");
+
+    if (!scan_get(capabilities, "roots").data ||
+        call_internal(lane, RPC_PING, (struct span){ 0 }, ROOTS_WAIT_MS, on_settled) < 0)
+        return;
+    lane->hold_until_ms = clock_now_ms() + ROOTS_WAIT_MS;
+    bridge_arm_tick(lane->bridge, TICK_SOON_MS);
+}
+
 static void begin_service(struct lane *lane)
 {
     struct session *owner = lane->owner;
@@ -108,11 +132,8 @@ static void begin_service(struct lane *lane)
     lane->last_used_ms = clock_now_ms();
     records_save_lane(lane);
 
-    if (owner && returning && !lane->modern &&
-        scan_get(scan_get(span_of_buf(&owner->greeting), "capabilities"), "roots").data) {
-        lane->hold_until_ms = lane->last_used_ms + ROOTS_PAUSE_MS;
-        bridge_arm_tick(lane->bridge, TICK_SOON_MS);
-    }
+    if (lane_is_direct(lane) && returning)
+        await_roots(lane);
     notice_restore(lane);
     if (returning)
         notice_announce(lane);

@@ -33,9 +33,7 @@ static void answer(struct call *call, const struct rpc_message *response)
     struct lane *lane = call->lane;
 
     if (call->done) {
-        call_done_fn *done = call->done;
-        call_free(call);
-        done(lane, response);
+        call_conclude(call, response);
         return;
     }
     if (lane->modern && call->session &&
@@ -204,6 +202,6 @@ bool relay_fault(struct child *child, const struct scan_skim *skim, const char *
     struct rpc_message response;
     const char *problem;
     emit_error(&out, id, RPC_INTERNAL_ERROR, why, (struct span){ 0 });
-    answer(call, rpc_parse(span_of_buf(&out), &response, &problem) == 0 ? &response : NULL);
+    call_conclude(call, rpc_parse(span_of_buf(&out), &response, &problem) == 0 ? &response : NULL);
     return true;
 }

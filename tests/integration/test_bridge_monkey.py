@@ -20,8 +20,9 @@ CLIENTS = 6
 
 
 class Monkey:
-    def __init__(self, instance, seed):
+    def __init__(self, instance, seed, crashes):
         self.instance = instance
+        self.crashes = crashes
         self.chance = random.Random(seed)
         self.client = None
         self.responses = []
@@ -91,7 +92,9 @@ class Monkey:
         self.reconnect()
 
     def crash(self):
-        self.client.post(tool_call("exit", 6))
+        if self.crashes > 0:
+            self.crashes -= 1
+            self.client.post(tool_call("exit", 6))
 
     def run(self):
         actions = [self.echo] * 40 + [self.leave_a_call, self.hang_up, self.follow] * 10
@@ -111,7 +114,9 @@ class Monkey:
 def test_monkeys(make_daemon, era, mode):
     daemon = make_daemon(BULKHEAD_MAX_SESSION_PROCESSES=CLIENTS + 2, BULKHEAD_CALL_TIMEOUT="5s")
     instance = daemon.create(puppet_spec(era, sessions=mode))
-    monkeys = [Monkey(instance, f"{era}{number}") for number in range(CLIENTS)]
+    # Where all share one process, each crash restarts the sandbox, after a longer pause each time.
+    crashes = [1000] * CLIENTS if era == "dual" else [1, 1] + [0] * (CLIENTS - 2)
+    monkeys = [Monkey(instance, f"{era}{n}", count) for n, count in enumerate(crashes)]
     with ThreadPoolExecutor(CLIENTS) as pool:
         print(list(pool.map(Monkey.run, monkeys)))
 

@@ -85,6 +85,18 @@ def test_a_crash_fails_the_calls_in_flight_and_keeps_the_session(module_daemon):
     assert "new process" in module_daemon.cli("logs", instance.id).stdout
 
 
+def test_a_new_process_gets_the_roots_before_the_next_call(module_daemon):
+    session = Session(module_daemon.create(puppet_spec()), {"roots": {}})
+    assert session.listen().next()["method"] == "roots/list"
+    session.answer(tool_call("exit"))
+
+    stream = session.open(tool_call("whoami"))
+    roots = {"jsonrpc": "2.0", "id": stream.until("roots/list")["id"], "result": {"roots": []}}
+    session.post(roots, expect=202)
+    answered, called = value(stream.next())["seen"][-2:]
+    assert (answered, called["method"]) == ({**roots, "id": "roots"}, "tools/call")
+
+
 def test_ended_sessions_leave_no_process_and_no_fd(daemon):
     instance = daemon.create(puppet_spec())
     [manager] = daemon.pids("manager")
