@@ -9,7 +9,7 @@
 #include <signal.h>
 #include <stdio.h>
 
-#define ENV_ENTRIES_MAX 4096
+#define ENV_ENTRIES_MAX 1024
 
 static int add_all(struct strv *to, char *const *override, const cJSON *fallback)
 {

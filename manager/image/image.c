@@ -2,8 +2,10 @@
 
 #include "base/fd.h"
 #include "base/str.h"
+#include "manager/sandbox/sandbox.h"
 
 #include <sys/file.h>
+#include <sys/stat.h>
 
 int images_reload(struct images *images, struct error *err)
 {
@@ -90,7 +92,7 @@ static const struct image_record *choose(const struct catalog_list *list,
         const struct image_record *record = list->records[i];
 
         if ((record->workspace && !streq(record->workspace, workspace)) ||
-            !catalog_matches(record, &key))
+            (record->replaced && key.tag[0]) || !catalog_matches(record, &key))
             continue;
         if (streq(record->reference.tag, reference->tag))
             return record;
@@ -106,6 +108,22 @@ static void image_free(struct image *image)
     free(image);
 }
 DEFINE_CLEANUP(struct image *, image_free)
+
+/* Servers reach a layer's files through its group, which follows from the subordinate ids. */
+static int check_layers(const struct images *images, const struct image_record *record,
+                        struct error *err)
+{
+    gid_t gid = sandbox_host(images->manager)->image_gid;
+    struct stat st;
+
+    for (size_t i = 0; i < record->layer_count; i++)
+        if (fstatat(images->catalog.layers_fd, record->layers[i].name, &st, 0) < 0 ||
+            st.st_gid != gid)
+            return error_say(err, ESTALE,
+                             "a layer of the stored image is missing, or was unpacked under other "
+                             "subordinate ids; run `bulkhead image prune` and fetch it again");
+    return 0;
+}
 
 static int hold_record(struct images *images, const char *id, struct image **ret, struct error *err)
 {
@@ -123,7 +141,9 @@ static int hold_record(struct images *images, const char *id, struct image **ret
         return error_say(err, ENOENT, "the image is being removed");
     if (image->lock_fd < 0)
         return error_set(err, image->lock_fd, "lock the image");
-    if (image_record_read(images->catalog.records_fd, id, &image->record, err) < 0)
+    if (image_record_read(images->catalog.records_fd, id, &image->record, err) < 0 ||
+        image_record_read_run(images->catalog.records_fd, id, image->record, err) < 0 ||
+        check_layers(images, image->record, err) < 0)
         return error_code(err);
 
     const struct image_record *record = image->record;
@@ -158,6 +178,15 @@ int images_hold(struct images *images, const struct reference *reference, const 
     if (images_reload(images, err) < 0)
         return error_code(err);
     return hold_listed(images, reference, workspace, ret_image, err);
+}
+
+const struct image_record *images_listed(const struct image *image)
+{
+    struct image_record *const *record = image->images->list.records;
+
+    while (!streq((*record)->id, image->record->id))
+        record++;
+    return *record;
 }
 
 int image_find(struct manager *manager, const struct image_request *request,

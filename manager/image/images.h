@@ -33,6 +33,10 @@ MUST_USE int images_reload(struct images *images, struct error *err);
 MUST_USE int images_hold(struct images *images, const struct reference *reference,
                          const char *workspace, struct image **ret_image, struct error *err);
 
+/* The entry in the list from which images_hold() has just chosen the image. It is more recent than
+ * the image's own record, and lasts until the next reload. */
+const struct image_record *images_listed(const struct image *image);
+
 /* Parses the reference, and adds the pin as its digest. The tag stays. */
 MUST_USE int image_request_parse(const struct image_request *request, struct reference *ret,
                                  struct error *err);

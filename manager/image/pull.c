@@ -110,7 +110,7 @@ answer_if_imported(struct images *images, const struct reference *reference, con
     struct error ignored;
 
     if (images_hold(images, reference, workspace, &image, &ignored) == 0 &&
-        image->record->imported && (task = image_task_new(images, FETCH_KIND_PULL))) {
+        images_listed(image)->imported && (task = image_task_new(images, FETCH_KIND_PULL))) {
         task->reference = *reference;
         task->answer = image->record->digest;
     }

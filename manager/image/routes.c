@@ -107,7 +107,7 @@ static void call_finish(struct image_call *call, cJSON *result, const struct err
     call_free(call);
 }
 
-static cJSON *describe(const struct images *images, const struct image_record *record, bool current)
+static cJSON *describe(const struct images *images, const struct image_record *record)
 {
     const struct image *held = map_get(&images->held, record->id);
     AUTO_JSON cJSON *json = cJSON_CreateObject();
@@ -117,7 +117,7 @@ static cJSON *describe(const struct images *images, const struct image_record *r
               json_add_str(json, "digest", record->digest.text) &&
               json_add_str(json, "workspace_id", record->workspace) &&
               json_add_str(json, "origin", record->imported ? "import" : "registry") &&
-              json_add_bool(json, "current", current) &&
+              json_add_bool(json, "current", !record->replaced) &&
               json_add_u64(json, "size_bytes", image_record_bytes(record)) &&
               json_add_u64(json, "layers", record->layer_count) &&
               json_add_u64(json, "instances", held ? held->holds : 0) &&
@@ -125,13 +125,13 @@ static cJSON *describe(const struct images *images, const struct image_record *r
     return ok ? take_ptr(json) : NULL;
 }
 
-/* Gives up the hold, which is not an instance's and so is not counted. */
+/* Gives up the hold first, since it is not an instance's and must not be counted as one. */
 static void call_finish_with_image(struct image_call *call, struct image *image)
 {
-    image->holds--;
-    cJSON *json = describe(call->images, image->record, true);
-    image_release(image_hold(image));
-    call_finish(call, json, NULL);
+    const struct image_record *listed = images_listed(image);
+
+    image_release(image);
+    call_finish(call, describe(call->images, listed), NULL);
 }
 
 static void on_stored(struct image_wait *wait, const struct fetch_outcome *outcome)
@@ -170,9 +170,7 @@ static void handle_list(struct api_request *req)
     bool ok =
         json_add(reply, "images", cJSON_CreateArray()) && json_add_u64(reply, "total", list->count);
     for (size_t i = 0; ok && i < list->count; i++)
-        ok = json_add(
-            json_get(reply, "images"), NULL,
-            describe(images, list->records[i], catalog_is_current(list, list->records[i])));
+        ok = json_add(json_get(reply, "images"), NULL, describe(images, list->records[i]));
     api_reply_json(req, 200, ok ? take_ptr(reply) : NULL);
 }
 

@@ -252,6 +252,7 @@ static int send_job(struct image_task *task, struct error *err)
         .plain_http = settings->insecure_registries,
         .max_bytes = settings->max_image_bytes,
         .max_entries = settings->max_image_entries,
+        .floor_bytes = settings->disk_floor_bytes,
         .timeout_ms = settings->pull_timeout_ms,
         .channel_fd = take_fd(&task->channel_fd),
     };

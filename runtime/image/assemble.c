@@ -293,7 +293,7 @@ static int run(struct assembly *assembly, uint64_t *ret_download_bytes, struct e
     note_differences(assembly);
 
     AUTO_CLOSE int fd = dir_make(order->staging_fd, STAGING_RECORD_DIR, 0700, err);
-    return fd < 0 ? fd : image_record_write(assembly->record, fd, false, err);
+    return fd < 0 ? fd : image_record_create(assembly->record, fd, err);
 }
 
 int assemble(const struct assemble_order *order, uint64_t *ret_download_bytes, struct error *err)

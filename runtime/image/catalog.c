@@ -100,15 +100,6 @@ bool catalog_matches(const struct image_record *record, const struct reference *
            digest_equal(&record->index_digest, &reference->digest);
 }
 
-bool catalog_is_current(const struct catalog_list *list, const struct image_record *record)
-{
-    for (size_t i = 0; i < list->count && list->records[i] != record; i++)
-        if (reference_equal(&list->records[i]->reference, &record->reference) &&
-            streq(list->records[i]->workspace, record->workspace))
-            return false;
-    return true;
-}
-
 int catalog_lock(int dir_fd, const char *name, int operation)
 {
     struct stat opened, named;

@@ -1,7 +1,7 @@
 /* The image store, for reading. Several processes may use one store at once.
  *
  *     DATA/images/layers/NAME/           an unpacked layer (layers.h)
- *     DATA/images/records/ID/image.json  an image (record.h)
+ *     DATA/images/records/ID/            an image (record.h)
  *     DATA/images/tmp/NAME/              a job's staging directory
  *
  * Everything appears and disappears by rename, so reading needs no lock. Locks are flock() on
@@ -45,9 +45,6 @@ MUST_USE int catalog_load(const struct catalog *catalog, struct catalog_list *li
 
 /* Whether the reference names the record: by its tag, or by a digest in its repository. */
 bool catalog_matches(const struct image_record *record, const struct reference *reference);
-
-/* Whether no later record has taken over its reference. */
-bool catalog_is_current(const struct catalog_list *list, const struct image_record *record);
 
 /* Opens and locks a directory with LOCK_SH or LOCK_EX, without waiting. Returns its fd,
  * -EWOULDBLOCK if it is held otherwise, -ENOENT if it is gone, or another negative errno. */

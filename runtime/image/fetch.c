@@ -31,6 +31,7 @@ void fetch_job_put(struct msg *m, struct fetch_job *job)
     msg_put_strv(m, &job->plain_http);
     msg_put_u64(m, job->max_bytes);
     msg_put_u64(m, job->max_entries);
+    msg_put_u64(m, job->floor_bytes);
     msg_put_u64(m, job->timeout_ms);
     if (job->kind == FETCH_KIND_IMPORT)
         msg_put_fd(m, take_fd(&job->channel_fd));
@@ -55,6 +56,7 @@ int fetch_job_get(struct msg *m, struct fetch_job *job, struct error *err)
     msg_get_strv(m, &job->plain_http);
     job->max_bytes = msg_get_u64(m);
     job->max_entries = msg_get_u64(m);
+    job->floor_bytes = msg_get_u64(m);
     job->timeout_ms = msg_get_u64(m);
     job->channel_fd = job->kind == FETCH_KIND_IMPORT ? msg_get_fd(m) : -1;
 

@@ -52,7 +52,7 @@ struct fetch_job {
     bool any_address;                 /* the operator named this registry */
     const char *public_ranges;        /* BULKHEAD_EGRESS_PRIVATE, or NULL */
     struct strv plain_http;           /* registries that may do without TLS */
-    uint64_t max_bytes, max_entries, timeout_ms;
+    uint64_t max_bytes, max_entries, floor_bytes, timeout_ms;
     int channel_fd; /* of an import; else -1 */
 };
 

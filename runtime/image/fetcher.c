@@ -12,7 +12,6 @@
 #include <sys/prctl.h>
 #include <sys/resource.h>
 
-#define LOCK_PAUSE_MS 50
 #define OPEN_FILES_WANTED 4096 /* each layer's root, and a chain of directories for each thread */
 
 struct fetcher {
@@ -37,7 +36,7 @@ static int open_staging_in_turn(struct fetcher *f, struct error *err)
             return r;
         if (!told)
             fetch_note("waiting for another process that is fetching this image");
-        if (worker_wait(&f->job, -1, LOCK_PAUSE_MS, f->deadline_ms, err) < 0)
+        if (worker_wait(&f->job, -1, f->deadline_ms, err) < 0)
             return error_code(err);
     }
 }
@@ -49,11 +48,13 @@ static int store_once(struct fetcher *f, struct error *err)
     if (open_staging_in_turn(f, err) < 0 ||
         worker_run(&f->job, &f->catalog, f->staging.fd, f->deadline_ms, &f->outcome.bytes, err) <
             0 ||
-        image_record_read(f->staging.fd, STAGING_RECORD_DIR, &record, err) < 0)
+        image_record_read(f->staging.fd, STAGING_RECORD_DIR, &record, err) < 0 ||
+        image_record_read_run(f->staging.fd, STAGING_RECORD_DIR, record, err) < 0)
         return error_code(err);
 
     /* What the image is called, and who may use it, is not for the worker to say. */
     record->reference = f->job.reference;
+    record->replaced = false;
     record->imported = f->job.kind == FETCH_KIND_IMPORT;
     if (str_set(&record->workspace, f->job.workspace) < 0)
         return error_oom(err);
@@ -114,9 +115,11 @@ static int remove_images(struct fetcher *f, struct error *err)
     f->outcome.bytes = removal.freed_bytes;
     staging_close(&f->staging);
 
-    if (f->job.kind == FETCH_KIND_REMOVE && removal.in_use_count > 0)
+    if (f->job.kind != FETCH_KIND_REMOVE)
+        return 0;
+    if (removal.current_in_use || (removal.any_in_use && removal.removed_count == 0))
         return error_say(err, EBUSY, "it is in use; remove or update its instances first");
-    if (f->job.kind == FETCH_KIND_REMOVE && removal.removed_count == 0)
+    if (removal.removed_count == 0)
         return error_say(err, ENOENT, "no such image is stored; see `bulkhead image ls`");
     return 0;
 }

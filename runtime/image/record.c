@@ -3,7 +3,10 @@
 #include "base/file.h"
 #include "base/str.h"
 
-#define RECORD_MAX_BYTES (2 * MIB)
+#define RECORD_FILE "image.json"
+#define RECORD_MAX_BYTES (64 * KIB)
+#define RUN_FILE "run.json"
+#define RUN_MAX_BYTES (2 * MIB)
 
 void image_record_free(struct image_record *record)
 {
@@ -66,7 +69,7 @@ static int layers_from_json(const cJSON *array, struct image_record *record, str
     return 0;
 }
 
-static int from_json(cJSON *json, struct image_record *record, struct error *err)
+static int from_json(const cJSON *json, struct image_record *record, struct error *err)
 {
     if (json_get_u64(json, "version", 0) > RECORD_VERSION)
         return error_say(err, EPROTONOSUPPORT,
@@ -74,10 +77,10 @@ static int from_json(cJSON *json, struct image_record *record, struct error *err
                          "BULKHEAD_DATA_DIR");
 
     record->imported = json_get_bool(json, "imported");
+    record->replaced = json_get_bool(json, "replaced");
     record->stored_ms = json_get_u64(json, "stored_ms", 0);
     record->first_visible = json_get_u64(json, "first_visible", 0);
     str_copy(record->boot_id, sizeof record->boot_id, json_get_str(json, "boot_id") ?: "");
-    record->run = cJSON_DetachItemFromObjectCaseSensitive(json, "run");
     if (str_set(&record->workspace, json_get_str(json, "workspace")) < 0)
         return error_oom(err);
 
@@ -89,30 +92,49 @@ static int from_json(cJSON *json, struct image_record *record, struct error *err
     return image_record_identify(record, err);
 }
 
-int image_record_read(int dir_fd, const char *name, struct image_record **ret, struct error *err)
+static int read_json(int dir_fd, const char *name, const char *file, size_t max_bytes, cJSON **ret,
+                     struct error *err)
 {
-    AUTO_RECORD struct image_record *record = calloc(1, sizeof *record);
-    AUTO_FREE char *path = str_format("%s/" RECORD_FILE, name);
+    AUTO_FREE char *path = str_format("%s/%s", name, file);
     AUTO_FREE char *text = NULL;
-    AUTO_JSON cJSON *json = NULL;
 
-    if (!record || !path)
+    if (!path)
         return error_oom(err);
     AUTO_CLOSE int fd =
         fd_open(dir_fd, path, O_RDONLY | O_NONBLOCK, 0, RESOLVE_BENEATH | RESOLVE_NO_SYMLINKS);
     if (fd < 0)
-        return error_set(err, fd, "open the image record %s", name);
-    ssize_t length = fd_read_text(fd, RECORD_MAX_BYTES, &text, err);
-    if (length < 0)
-        return error_wrap(err, "read the image record %s", name);
+        return error_set(err, fd, "open %s", file);
+    ssize_t length = fd_read_text(fd, max_bytes, &text, err);
+    return length < 0 ? error_code(err)
+                      : json_parse(text, (size_t)length, JSON_DEFAULT_DEPTH, ret, err);
+}
 
-    if (json_parse(text, (size_t)length, JSON_DEFAULT_DEPTH, &json, err) < 0 ||
-        from_json(json, record, err) < 0) {
-        if (err->code == EINVAL)
-            err->code = EBADMSG;
-        return error_wrap(err, "the image record %s", name);
-    }
+static int read_failed(const char *name, struct error *err)
+{
+    if (err->code == EINVAL)
+        err->code = EBADMSG;
+    return error_wrap(err, "the image record %s", name);
+}
+
+int image_record_read(int dir_fd, const char *name, struct image_record **ret, struct error *err)
+{
+    AUTO_RECORD struct image_record *record = calloc(1, sizeof *record);
+    AUTO_JSON cJSON *json = NULL;
+
+    if (!record)
+        return error_oom(err);
+    if (read_json(dir_fd, name, RECORD_FILE, RECORD_MAX_BYTES, &json, err) < 0 ||
+        from_json(json, record, err) < 0)
+        return read_failed(name, err);
     *ret = take_ptr(record);
+    return 0;
+}
+
+int image_record_read_run(int dir_fd, const char *name, struct image_record *record,
+                          struct error *err)
+{
+    if (read_json(dir_fd, name, RUN_FILE, RUN_MAX_BYTES, &record->run, err) < 0)
+        return read_failed(name, err);
     return 0;
 }
 
@@ -127,10 +149,10 @@ static cJSON *to_json(const struct image_record *record)
               json_add_str(json, "digest", record->digest.text) &&
               json_add_str(json, "index_digest", record->index_digest.text) &&
               json_add_bool(json, "imported", record->imported) &&
+              json_add_bool(json, "replaced", record->replaced) &&
               json_add_u64(json, "stored_ms", record->stored_ms) &&
               json_add_str(json, "boot_id", record->boot_id) &&
               json_add_u64(json, "first_visible", record->first_visible) &&
-              json_add(json, "run", cJSON_Duplicate(record->run, true)) &&
               json_add(json, "layers", cJSON_CreateArray());
 
     for (size_t i = 0; ok && i < record->layer_count; i++) {
@@ -146,20 +168,36 @@ static cJSON *to_json(const struct image_record *record)
     return ok ? take_ptr(json) : NULL;
 }
 
-int image_record_write(const struct image_record *record, int dir_fd, bool durable,
-                       struct error *err)
+static char *to_text(const struct image_record *record)
 {
     AUTO_JSON cJSON *json = to_json(record);
-    AUTO_FREE char *text = json ? cJSON_PrintUnformatted(json) : NULL;
 
-    if (!text)
+    return json ? cJSON_PrintUnformatted(json) : NULL;
+}
+
+static int create_file(int dir_fd, const char *name, const char *text)
+{
+    AUTO_CLOSE int fd = fd_open(dir_fd, name, O_WRONLY | O_CREAT | O_EXCL, 0600, 0);
+
+    return fd < 0 ? fd : fd_write_all(fd, text, strlen(text));
+}
+
+int image_record_create(const struct image_record *record, int dir_fd, struct error *err)
+{
+    AUTO_FREE char *text = to_text(record);
+    AUTO_FREE char *run = cJSON_PrintUnformatted(record->run);
+
+    if (!text || !run)
         return error_oom(err);
-    if (strlen(text) > RECORD_MAX_BYTES)
+    if (strlen(run) > RUN_MAX_BYTES)
         return error_say(err, EFBIG, "the image's command and environment exceed 2 MiB");
-    if (durable)
-        return file_replace(dir_fd, RECORD_FILE, text, strlen(text), 0600, err);
-
-    AUTO_CLOSE int fd = fd_open(dir_fd, RECORD_FILE, O_WRONLY | O_CREAT | O_EXCL, 0600, 0);
-    int r = fd < 0 ? fd : fd_write_all(fd, text, strlen(text));
+    int r = create_file(dir_fd, RECORD_FILE, text) ?: create_file(dir_fd, RUN_FILE, run);
     return r < 0 ? error_set(err, r, "write the image record") : 0;
+}
+
+int image_record_update(const struct image_record *record, int dir_fd, struct error *err)
+{
+    AUTO_FREE char *text = to_text(record);
+
+    return text ? file_replace(dir_fd, RECORD_FILE, text, strlen(text), 0600, err) : error_oom(err);
 }

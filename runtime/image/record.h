@@ -1,4 +1,5 @@
 /* The stored description of one image under one name: all that is needed to list it and run it.
+ * It is a directory of two files, so that a listing does not load what only a launch needs.
  * It is written by the fetcher from a tenant's data, so it is checked again when it is read. */
 #pragma once
 
@@ -6,7 +7,6 @@
 #include "runtime/image/reference.h"
 
 #define RECORD_VERSION 1
-#define RECORD_FILE "image.json"
 #define RECORD_BOOT_ID_SIZE 37
 
 struct record_layer {
@@ -22,6 +22,7 @@ struct image_record {
     struct digest digest;
     struct digest index_digest; /* of the index that led to it; may be empty */
     bool imported;
+    bool replaced;                     /* its tag has moved to another image */
     uint64_t stored_ms;                /* of the records of a reference, the latest is current */
     char boot_id[RECORD_BOOT_ID_SIZE]; /* while its files may not be on disk yet; else "" */
 
@@ -30,7 +31,7 @@ struct image_record {
     size_t first_visible; /* the layers below it are hidden by its opaque root */
 
     /* The fields of struct image_config, and "Passwd" and "Group": the text of those files, or
-     * "PasswdError" and "GroupError": why there is none. */
+     * "PasswdError" and "GroupError": why there is none. NULL until it is read. */
     cJSON *run;
 };
 
@@ -43,11 +44,15 @@ MUST_USE int image_record_identify(struct image_record *record, struct error *er
 
 uint64_t image_record_bytes(const struct image_record *record);
 
-/* Reads RECORD_FILE in the directory `name`. -EBADMSG if it is damaged, and -EPROTONOSUPPORT if it
- * is of a later version. */
+/* Reads the record in the directory `name`, all but `run`. -EBADMSG if it is damaged, and
+ * -EPROTONOSUPPORT if it is of a later version. */
 MUST_USE int image_record_read(int dir_fd, const char *name, struct image_record **ret,
                                struct error *err);
+MUST_USE int image_record_read_run(int dir_fd, const char *name, struct image_record *record,
+                                   struct error *err);
 
-/* Writes RECORD_FILE. Unless `durable`, the directory must be one that nobody reads yet. */
-MUST_USE int image_record_write(const struct image_record *record, int dir_fd, bool durable,
-                                struct error *err);
+/* Fills an empty directory that nobody reads yet. Does not wait for the disk. */
+MUST_USE int image_record_create(const struct image_record *record, int dir_fd, struct error *err);
+
+/* Replaces all but `run`, atomically and durably. */
+MUST_USE int image_record_update(const struct image_record *record, int dir_fd, struct error *err);

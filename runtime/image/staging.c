@@ -137,7 +137,7 @@ static int rewrite_record(const struct catalog *catalog, const struct image_reco
     AUTO_CLOSE int fd = openat(catalog->records_fd, record->id, O_PATH | O_DIRECTORY | O_CLOEXEC);
 
     return fd < 0 ? error_set(err, errno, "open the image record")
-                  : image_record_write(record, fd, true, err);
+                  : image_record_update(record, fd, err);
 }
 
 static int publish_record(const struct staging *staging, const struct catalog_list *list,
@@ -160,17 +160,35 @@ static int publish_record(const struct staging *staging, const struct catalog_li
     random_hex(name + strlen(name), 16);
     str_copy(record->boot_id, sizeof record->boot_id, catalog->boot_id);
     AUTO_CLOSE int fd = dir_make(staging->fd, name, 0700, err);
-    if (fd < 0 || image_record_write(record, fd, false, err) < 0)
+    if (fd < 0 || image_record_create(record, fd, err) < 0)
         return error_code(err);
     if (renameat(staging->fd, name, catalog->records_fd, record->id) < 0)
         return error_set(err, errno, "store the image record");
     return 0;
 }
 
+/* The later record already wins. The mark keeps the tag from going back if that one is removed. */
+static int mark_replaced(const struct catalog *catalog, const struct catalog_list *list,
+                         const struct image_record *record, struct error *err)
+{
+    for (size_t i = 0; i < list->count; i++) {
+        struct image_record *old = list->records[i];
+
+        if (old->replaced || streq(old->id, record->id) ||
+            !streq(old->workspace, record->workspace) ||
+            !reference_equal(&old->reference, &record->reference))
+            continue;
+        old->replaced = true;
+        if (rewrite_record(catalog, old, err) < 0)
+            return error_code(err);
+    }
+    return 0;
+}
+
 int staging_publish(struct staging *staging, struct image_record *record, struct error *err)
 {
     AUTO_CATALOG_LIST struct catalog_list list = { 0 };
-    struct error ignored;
+    struct error later;
 
     /* Collecting first means that a layer found in the store is vouched for by a sound record. */
     AUTO_CLOSE int lock = lock_store(staging->catalog, &list, err);
@@ -183,7 +201,9 @@ int staging_publish(struct staging *staging, struct image_record *record, struct
     if (r == 0)
         r = publish_record(staging, &list, record, err);
     if (r < 0)
-        collect(staging, &list, &ignored);
+        collect(staging, &list, &later);
+    else if (mark_replaced(staging->catalog, &list, record, &later) < 0)
+        log_warn("%s", later.text);
     return r;
 }
 
@@ -195,7 +215,8 @@ static int remove_record(struct staging *staging, struct image_record **slot, st
 
     AUTO_CLOSE int fd = catalog_lock(records_fd, record->id, LOCK_EX);
     if (fd == -EWOULDBLOCK) {
-        removal->in_use_count++;
+        removal->any_in_use = true;
+        removal->current_in_use |= !record->replaced;
         return 0;
     }
     if (fd < 0)

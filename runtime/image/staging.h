@@ -34,7 +34,8 @@ struct removal {
     bool (*wanted)(const struct image_record *record, const void *userdata); /* NULL for none */
     void (*removed)(const struct image_record *record);
     const void *userdata;
-    size_t removed_count, in_use_count;
+    size_t removed_count;
+    bool any_in_use, current_in_use; /* of those wanted; a current one still has its tag */
     uint64_t freed_bytes;
 };
 

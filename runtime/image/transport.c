@@ -461,7 +461,11 @@ int transport_send(struct transport *transport, const struct transport_request *
         if (!hop.curl)
             return error_oom(err);
         int r = perform(&hop, url, err);
-        return_handle(transport, hop.curl);
+        /* After some failures, a reset leaves a handle that refuses its options. */
+        if (r < 0 || hop.body_cut)
+            curl_easy_cleanup(hop.curl);
+        else
+            return_handle(transport, hop.curl);
         if (r <= 0)
             return r;
     }

@@ -3,18 +3,20 @@
 #include "base/clock.h"
 #include "base/fd.h"
 #include "base/units.h"
+#include "runtime/disk_floor.h"
 #include "runtime/image/assemble.h"
 #include "runtime/image/isolate.h"
 #include "runtime/image/layout.h"
 #include "runtime/image/registry.h"
 
-#include <limits.h>
 #include <poll.h>
 #include <signal.h>
 #include <string.h>
 #include <sys/prctl.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
+
+#define TICK_MS 50
 
 static __attribute__((noreturn)) void finish(const struct fetch_outcome *outcome)
 {
@@ -50,37 +52,44 @@ static __attribute__((noreturn)) void be_worker(const struct fetch_job *job,
     finish(&outcome);
 }
 
-int worker_wait(const struct fetch_job *job, int fd, uint64_t pause_ms, uint64_t deadline_ms,
-                struct error *err)
+int worker_wait(const struct fetch_job *job, int fd, uint64_t deadline_ms, struct error *err)
 {
     struct pollfd fds[] = { { .fd = FETCH_FD, .events = POLLIN }, { .fd = fd, .events = POLLIN } };
     char limit[UNITS_TEXT_SIZE];
 
-    for (;;) {
-        uint64_t now_ms = clock_now_ms();
-        if (now_ms >= deadline_ms)
-            return error_say(err, ETIMEDOUT, "it did not finish in %s (BULKHEAD_PULL_TIMEOUT)",
-                             format_duration(job->timeout_ms, limit));
+    if (clock_now_ms() >= deadline_ms)
+        return error_say(err, ETIMEDOUT, "it did not finish in %s (BULKHEAD_PULL_TIMEOUT)",
+                         format_duration(job->timeout_ms, limit));
+    if (poll(fds, ARRAY_LEN(fds), TICK_MS) < 0 && errno != EINTR)
+        return error_set(err, errno, "wait for the worker");
+    if (fds[0].revents)
+        return error_say(err, ECANCELED, "it was cancelled");
+    return fds[1].revents != 0;
+}
 
-        uint64_t wait_ms = MIN(deadline_ms - now_ms, fd < 0 ? pause_ms : INT_MAX);
-        if (poll(fds, ARRAY_LEN(fds), (int)wait_ms) < 0 && errno != EINTR)
-            return error_set(err, errno, "wait for the worker");
-        if (fds[0].revents)
-            return error_say(err, ECANCELED, "it was cancelled");
-        if (fds[1].revents || fd < 0)
-            return 0;
-    }
+/* One tenant's image must not take the room that the daemon and the other tenants need. */
+static int check_room(const struct fetch_job *job, int staging_fd, struct error *err)
+{
+    struct statvfs fs;
+
+    if (staging_fd >= 0 && fstatvfs(staging_fd, &fs) == 0 &&
+        disk_under_floor(&fs, job->floor_bytes))
+        return error_say(err, ENOSPC, "free space is below BULKHEAD_DISK_FLOOR");
+    return 0;
 }
 
 /* Returns 1 once the outcome has come, and 0 if the worker ended without one. */
-static int relay(const struct fetch_job *job, int socket_fd, uint64_t deadline_ms,
+static int relay(const struct fetch_job *job, int socket_fd, int staging_fd, uint64_t deadline_ms,
                  struct fetch_outcome *outcome, struct error *err)
 {
     for (;;) {
         AUTO_MSG struct msg m = { 0 };
 
-        if (worker_wait(job, socket_fd, 0, deadline_ms, err) < 0)
+        int ready = worker_wait(job, socket_fd, deadline_ms, err);
+        if (ready < 0 || check_room(job, staging_fd, err) < 0)
             return error_code(err);
+        if (!ready)
+            continue;
         if (msg_recv(socket_fd, &m) <= 0)
             return 0;
         if (m.type == FETCH_DONE)
@@ -117,7 +126,7 @@ int worker_run(const struct fetch_job *job, struct catalog *catalog, int staging
     fd_close(&theirs);
 
     /* Nothing is published, or deleted, while the worker could still be changing it. */
-    int r = relay(job, ours, deadline_ms, &outcome, err);
+    int r = relay(job, ours, staging_fd, deadline_ms, &outcome, err);
     kill(pid, SIGKILL);
     TEMP_FAILURE_RETRY(waitpid(pid, &status, 0));
 

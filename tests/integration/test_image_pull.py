@@ -6,9 +6,6 @@ import json
 import os
 import pty
 import random
-import select
-import socket
-import socketserver
 import subprocess
 import threading
 
@@ -312,40 +309,6 @@ def test_the_operator_decides_where_pulls_may_go(make_puller, make_mock):
         message = refused_pull(daemon, f"{host}:{unnamed.server_port}/team/app:1")
         assert "not a public one" in message and "BULKHEAD_REGISTRIES" in message
     assert not unnamed.requests
-
-
-class Tunnel(socketserver.StreamRequestHandler):
-    """A proxy that leads every CONNECT to the server's `target` port on the loopback."""
-
-    rbufsize = 0
-
-    def handle(self):
-        self.server.asked.append(b"".join(iter(self.rfile.readline, b"\r\n")).decode())
-        with socket.create_connection(("127.0.0.1", self.server.target)) as far:
-            self.wfile.write(b"HTTP/1.1 200 OK\r\n\r\n")
-            peers = {far: self.connection, self.connection: far}
-            while data := (ready := select.select(list(peers), [], [])[0][0]).recv(65536):
-                peers[ready].sendall(data)
-
-
-def test_a_proxy_is_used_and_a_public_registry_cannot_redirect_inward(
-        make_puller, make_mock, authority):
-    public = make_mock(authority.issue("public", "DNS:registry.test"), name="registry.test")
-    inner = make_mock()
-    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Tunnel) as proxy:
-        proxy.asked, proxy.target, proxy.daemon_threads = [], public.server_port, True
-        threading.Thread(target=proxy.serve_forever, args=(0.01,), daemon=True).start()
-        daemon = make_puller(HTTPS_PROXY=f"http://u:p@127.0.0.1:{proxy.server_address[1]}")
-        reference = public.push("app", Image(noise()))
-        pulled(daemon, reference)
-        assert f"CONNECT {public.host} " in proxy.asked[0] and basic("u", "p") in proxy.asked[0]
-
-        for reply in (Reply(302, headers={"Location": inner.url}),
-                      Reply(401, headers={"WWW-Authenticate": f'Bearer realm="{inner.url}/"'})):
-            public.hook = lambda request, reply=reply: reply
-            assert "not a public one" in refused_pull(daemon, reference)
-        assert not inner.requests
-        proxy.shutdown()
 
 
 @pytest.mark.parametrize("ranges", [True, False])

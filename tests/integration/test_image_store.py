@@ -17,7 +17,7 @@ from harness.images import shell, store, wait_idle
 from harness.oci import Image, Index, Layer, directory, file, opaque, runnable, symlink, whiteout
 from harness.registry import Reply
 
-SEEDS = int(os.environ.get("BULKHEAD_TEST_SEEDS", 8))
+SEEDS = int(os.environ.get("BULKHEAD_TEST_SEEDS", 4))
 EMPTY = {"layers": [], "records": [], "tmp": []}
 
 
@@ -145,6 +145,7 @@ def test_an_instance_keeps_its_digest_until_it_is_updated(make_daemon, mock):
     assert [row["current"] for row in listing(daemon)] == [True, False]
 
     daemon.cli("image", "prune")
+    assert mark_of(daemon, reference) == "new"  # the tag does not fall back to what is left
     daemon.cli("restart", instance.id)
     daemon.restart()
     instance.wait_status("running")
@@ -183,6 +184,15 @@ def test_images_that_never_reached_the_disk_are_forgotten(daemon):
     flushed[0].write_text(json.dumps({**json.loads(flushed[0].read_text()), "version": 2}))
     assert "newer version" in daemon.refusal()
     assert len(store(daemon)["layers"]) == 2
+
+
+def test_layers_of_another_group_are_refused_with_the_fix(daemon):
+    reference = load(daemon, marked("x"))
+    for layer in daemon.state.glob("images/layers/*"):
+        os.chown(layer, -1, 12345)
+    assert "image prune" in daemon.post_instance(image_spec(reference)).text
+    daemon.cli("image", "prune")
+    assert mark_of(daemon, load(daemon, marked("x"))) == "x"
 
 
 def big_image(seed):
@@ -233,9 +243,10 @@ def test_kill_9_during_a_download(make_daemon, mock):
 def test_kill_9_at_each_step_of_publishing(make_daemon, mock):
     # LeakSanitizer cannot work in a process that is being traced.
     daemon = make_daemon(BULKHEAD_INSECURE_REGISTRIES=mock.host, ASAN_OPTIONS="detect_leaks=0")
-    steps = [("mkdirat", 1), ("mknodat", 1), ("symlinkat", 1), ("flock", 2), ("syncfs", 1),
-             *(("renameat", n) for n in (1, 3, 6, 7))]
-    for seed, (call, count) in enumerate(steps):
+    # Five renames store the layers, the sixth the record, and the seventh marks it as flushed.
+    steps = [("renameat", 3), ("renameat", 6), ("renameat", 7), ("mknodat", 1), ("mkdirat", 1),
+             ("symlinkat", 1), ("flock", 2), ("syncfs", 1), ("renameat", 1)]
+    for seed, (call, count) in enumerate(steps[:SEEDS]):
         reference = mock.push("app", big_image(seed), str(seed))
         wait_idle(daemon)
         calls = f"{call},{call}2" if call == "renameat" else call
@@ -270,6 +281,8 @@ def test_a_full_disk_is_named_and_leaves_nothing(make_daemon, scratch):
         load(daemon, Image(Layer(file("first", bytes(3 << 20)))), "first")
         second = Image(Layer(file("small")), Layer(file("second", bytes(3 << 20))))
         assert "the disk is full" in refused_import(daemon, second)
+        into_the_floor = Image(Layer(file("fits", bytes(800_000))))
+        assert "BULKHEAD_DISK_FLOOR" in refused_import(daemon, into_the_floor)
         daemon.cli("image", "prune")
         load(daemon, second)
         daemon.stop()

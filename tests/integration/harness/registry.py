@@ -161,8 +161,8 @@ class MockRegistry(http.server.ThreadingHTTPServer):
 
     request_queue_size = 128
 
-    def __init__(self, certificate=None, name="localhost", port=0):
-        super().__init__(("127.0.0.1", port), Handler)
+    def __init__(self, certificate=None, name="localhost", address="127.0.0.1", port=0):
+        super().__init__((address, port), Handler)
         self.host = f"{name}:{self.server_port}"
         self.url = f"{'https' if certificate else 'http'}://{self.host}"
         self.content, self.requests = {}, []
