@@ -71,7 +71,7 @@ class Load:
         assert self.restarted.mcp.text("echo", {"message": "back"}) == "back"
 
     def dial_out_and_log(self):
-        script = (f"bash -c 'head -1 </dev/tcp/{PUBLIC}/{self.mock_port}; </dev/tcp/{PUBLIC}/1';"
+        script = (f"bash -c 'head -c 4 </dev/tcp/{PUBLIC}/{self.mock_port}; </dev/tcp/{PUBLIC}/1';"
                   "getent hosts mock.test; seq 2000 >/proc/$PPID/fd/2")
         assert "mock" in self.shell.sh(script).stdout
 
