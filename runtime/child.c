@@ -9,6 +9,53 @@
 #include <sys/syscall.h>
 #include <sys/wait.h>
 
+/* A plain fork copies every fd, and the child then closes them: milliseconds, with a few hundred
+ * sandboxes. So a bare child starts out sharing our table, and copies only the part up to its
+ * socket. These slots keep that part short. Like the table, they belong to the whole process. */
+static struct slot {
+    int fd;
+    bool lent;
+} slots[32];
+static size_t slot_count;
+static int filler = -1;
+
+void child_reserve_fds(int filler_fd)
+{
+    filler = filler_fd;
+    for (int fd; slot_count < ARRAY_LEN(slots) && (fd = fcntl(filler, F_DUPFD_CLOEXEC, 0)) >= 0;)
+        slots[slot_count++] = (struct slot){ .fd = fd };
+}
+
+void child_unreserve_fds(void)
+{
+    while (slot_count > 0)
+        fd_close(&slots[--slot_count].fd);
+}
+
+/* Takes the fd over, and returns its new number. */
+static int move_to_slot(int fd)
+{
+    for (size_t i = 0; i < slot_count; i++) {
+        if (slots[i].lent || dup3(fd, slots[i].fd, O_CLOEXEC) < 0)
+            continue;
+        slots[i].lent = true;
+        close(fd);
+        return slots[i].fd;
+    }
+    return fd;
+}
+
+void child_has_spoken(struct child *child)
+{
+    for (size_t i = 0; i < slot_count && child->lent_fd >= 0; i++) {
+        if (slots[i].fd == child->lent_fd && dup3(filler, slots[i].fd, O_CLOEXEC) >= 0) {
+            slots[i].lent = false;
+            child->lent_fd = -1;
+        }
+    }
+    fd_close(&child->lent_fd);
+}
+
 int child_fork(uint64_t namespaces, int cgroup_fd, struct child *ret_child, struct error *err)
 {
     int pidfd = -1;
@@ -34,8 +81,25 @@ int child_fork(uint64_t namespaces, int cgroup_fd, struct child *ret_child, stru
         prctl(PR_SET_PDEATHSIG, SIGKILL);
         return 0;
     }
-    *ret_child = (struct child){ .pid = (pid_t)pid, .pidfd = pidfd };
+    *ret_child = (struct child){ .pid = (pid_t)pid, .pidfd = pidfd, .lent_fd = -1 };
     return 1;
+}
+
+int child_fork_bare(uint64_t namespaces, int cgroup_fd, int socket_fd, struct child *ret_child,
+                    struct error *err)
+{
+    int lent_fd = move_to_slot(socket_fd);
+    const int fds[] = { STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO, [CHILD_FD_SOCKET] = lent_fd };
+
+    int r = child_fork(namespaces | CLONE_FILES, cgroup_fd, ret_child, err);
+    if (r < 0)
+        child_has_spoken(&(struct child){ .lent_fd = lent_fd });
+    else if (r > 0)
+        ret_child->lent_fd = lent_fd;
+    else if (close_range((unsigned)lent_fd + 1, ~0U, CLOSE_RANGE_UNSHARE) < 0 ||
+             child_keep_fds(fds, ARRAY_LEN(fds), 0, err) < 0)
+        _exit(EXIT_FAILURE);
+    return r;
 }
 
 void child_signal(const struct child *child, int signal_number)
@@ -51,6 +115,7 @@ int child_wait(struct child *child)
     /* The pid cannot be another's before this very call. */
     if (child->pidfd >= 0)
         TEMP_FAILURE_RETRY(waitpid(child->pid, &status, 0));
+    child_has_spoken(child);
     fd_close(&child->pidfd);
     *child = CHILD_NONE;
     return status;

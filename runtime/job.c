@@ -6,16 +6,13 @@
 #include <event2/event.h>
 #include <signal.h>
 
-enum {
-    JOB_FD_SOCKET = 3
-};
-
 struct job {
     LIST_ENTRY(job) link;
     struct job_spec spec;
     struct child child;
     int socket_fd;
     struct event *answered, *exited;
+    bool done;
 };
 
 static void job_free(struct job *job)
@@ -31,40 +28,41 @@ static void job_free(struct job *job)
     free(job);
 }
 
-__attribute__((noreturn)) static void run_child(const struct job_spec *spec, int socket_fd)
+__attribute__((noreturn)) static void run_child(const struct job_spec *spec)
 {
-    const int fds[] = { STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO, [JOB_FD_SOCKET] = socket_fd };
     struct msg input = { 0 }, output = { 0 };
     struct error err = { 0 };
 
-    if (child_keep_fds(fds, ARRAY_LEN(fds), 0, &err) < 0)
-        _exit(EXIT_FAILURE);
-    if (spec->discard && msg_recv(JOB_FD_SOCKET, &input) > 0)
+    if (spec->discard && msg_recv(CHILD_FD_SOCKET, &input) > 0)
         msg_done(&input);
 
     int r = spec->run ? spec->run(spec->userdata, &output, &err) : 0;
     msg_put_error(&output, r < 0 ? &err : NULL);
-    _exit(msg_send(JOB_FD_SOCKET, &output) < 0 ? EXIT_FAILURE : EXIT_SUCCESS);
-}
-
-static void on_exited(UNUSED int fd, UNUSED short what, void *userdata)
-{
-    job_free(userdata);
+    _exit(msg_send(CHILD_FD_SOCKET, &output) < 0 ? EXIT_FAILURE : EXIT_SUCCESS);
 }
 
 /* The answer is used at once: the child's exit takes longer than some jobs do. */
-static void on_answered(int fd, UNUSED short what, void *userdata)
+static void on_answered(UNUSED int fd, UNUSED short what, void *userdata)
 {
     struct job *job = userdata;
-    const struct job_spec spec = job->spec;
     AUTO_MSG struct msg output = { 0 };
     struct error err = { 0 };
 
-    int r = msg_recv(fd, &output) > 0 ? msg_get_error(&output, &err)
-                                      : error_say(&err, ECHILD, "a helper of the launcher died");
-    if (event_add(job->exited, NULL) < 0)
-        job_free(job);
-    spec.done(spec.userdata, &output, r < 0 ? &err : NULL);
+    child_has_spoken(&job->child);
+    int r = msg_recv(job->socket_fd, &output) > 0
+                ? msg_get_error(&output, &err)
+                : error_say(&err, ECHILD, "a helper of the launcher died");
+    job->done = true;
+    job->spec.done(job->spec.userdata, &output, r < 0 ? &err : NULL);
+}
+
+static void on_exited(int fd, short what, void *userdata)
+{
+    struct job *job = userdata;
+
+    if (!job->done)
+        on_answered(fd, what, job);
+    job_free(job);
 }
 
 static int spawn(struct job *job, struct event_base *base, struct error *err)
@@ -75,21 +73,24 @@ static int spawn(struct job *job, struct event_base *base, struct error *err)
     AUTO_CLOSE int theirs = pair[1];
     job->socket_fd = pair[0];
 
-    if (job->spec.discard) {
-        int r = msg_send(job->socket_fd, job->spec.discard);
+    int r = fd_set_nonblock(job->socket_fd, true);
+    if (r == 0 && job->spec.discard) {
+        r = msg_send(job->socket_fd, job->spec.discard);
         msg_done(job->spec.discard);
-        if (r < 0)
-            return error_set(err, r, "pass fds to a helper");
     }
-    int r = child_fork(0, -1, &job->child, err);
+    if (r < 0)
+        return error_set(err, r, "prepare a helper's socket");
+
+    r = child_fork_bare(0, -1, take_fd(&theirs), &job->child, err);
     if (r < 0)
         return r;
     if (r == 0)
-        run_child(&job->spec, theirs);
+        run_child(&job->spec);
 
     job->answered = event_new(base, job->socket_fd, EV_READ, on_answered, job);
     job->exited = event_new(base, job->child.pidfd, EV_READ, on_exited, job);
-    if (!job->answered || !job->exited || event_add(job->answered, NULL) < 0)
+    if (!job->answered || !job->exited || event_add(job->answered, NULL) < 0 ||
+        event_add(job->exited, NULL) < 0)
         return error_oom(err);
     return 0;
 }

@@ -80,35 +80,51 @@ static int take_down(struct box *box)
     return status;
 }
 
+static struct boxes *queue_of(struct box *box)
+{
+    if (box->state == BOX_QUEUED)
+        return &box->launcher->pool.queue;
+    return box->state == BOX_DEAD ? &box->launcher->release.queue : NULL;
+}
+
+void box_set_state(struct box *box, enum box_state state)
+{
+    struct boxes *from = queue_of(box);
+    if (from)
+        TAILQ_REMOVE(from, box, turn);
+
+    box->state = state;
+    struct boxes *to = queue_of(box);
+    if (to)
+        TAILQ_INSERT_TAIL(to, box, turn);
+}
+
 void box_free(struct box *box)
 {
+    struct map *by_key = &box->launcher->by_key;
+
     take_down(box);
     network_release(box->network);
     blank_done(&box->namespaces);
+
+    if (box->predecessor)
+        box->predecessor->successor = box->successor;
+    if (box->successor)
+        box->successor->predecessor = box->predecessor;
+    else if (!box->predecessor || map_put(by_key, box->key, box->predecessor) < 0)
+        map_remove(by_key, box->key);
+    box_set_state(box, BOX_RELEASING);
     TAILQ_REMOVE(&box->launcher->boxes, box, link);
     free(box);
 }
 
-static struct box *find_by_key(struct launcher *launcher, const char *key)
-{
-    struct box *box;
-
-    TAILQ_FOREACH(box, &launcher->boxes, link)
-        if (streq(box->key, key))
-            return box;
-    return NULL;
-}
-
 void box_forget(struct box *box)
 {
-    struct launcher *launcher = box->launcher;
-    char key[sizeof box->key];
+    struct box *successor = box->successor;
 
-    str_copy(key, sizeof key, box->key);
     box_free(box);
-    struct box *next = find_by_key(launcher, key);
-    if (next && next->state == BOX_BLOCKED)
-        pool_claim(next);
+    if (successor)
+        pool_claim(successor);
 }
 
 bool box_hit_limit(struct box *box)
@@ -148,7 +164,7 @@ static void on_init_exited(UNUSED int fd, UNUSED short what, void *userdata)
         (void)error_say(&box->why, ECHILD, "the sandbox's init %s",
                         child_describe_status(status, how));
     }
-    box->state = BOX_DEAD;
+    box_set_state(box, BOX_DEAD);
     control_tell_ended(launcher, box->id, box->end, &box->why);
     trash_advance(launcher);
     release_schedule(box);
@@ -198,6 +214,26 @@ void box_stop(struct box *box, unsigned timeout_ms)
     }
 }
 
+/* The first message on the socket, which setup_run() reads. */
+static int send_fds(struct box *box, struct error *err)
+{
+    const int fds[SETUP_FDS] = {
+        [SETUP_NULL] = box->launcher->null_fd,
+        [SETUP_LOG] = box->log_write_fd,
+        [SETUP_COMMAND] = box->command_fd,
+        [SETUP_INIT] = box->launcher->init_fd,
+    };
+    struct msg m = { 0 };
+
+    for (size_t i = 0; i < SETUP_FDS; i++)
+        protocol_lend_fd(&m, fds[i]);
+    for (size_t i = 0; i < BLANK_NAMESPACES; i++)
+        protocol_lend_fd(&m, box->namespaces.fds[i]);
+    int r = m.bad ? -EMFILE : channel_send(box->channel, &m);
+    msg_done(&m);
+    return r < 0 ? error_set(err, r, "pass fds to the sandbox") : 0;
+}
+
 static int start_init(struct box *box, struct error *err)
 {
     struct launcher *launcher = box->launcher;
@@ -208,23 +244,20 @@ static int start_init(struct box *box, struct error *err)
         .data_dir = launcher->config->data_dir,
         .network_files = network_sandbox_files(launcher->network),
         .controllers = launcher->cgroups.controllers,
-        .blank = box->namespaces,
-        .null_fd = launcher->null_fd,
-        .log_fd = box->log_write_fd,
-        .command_fd = box->command_fd,
-        .init_fd = launcher->init_fd,
     };
     int pair[2];
 
     if (userns_workspace_id(&launcher->userns, box->slot, &setup.id, err) < 0 ||
         msg_socketpair(pair, err) < 0)
         return error_code(err);
-    AUTO_CLOSE int theirs = setup.launcher_fd = pair[1];
-    if (channel_new(launcher->base, pair[0], process_hear_init, box, &box->channel, err) < 0)
+    AUTO_CLOSE int theirs = pair[1];
+    if (channel_new(launcher->base, pair[0], process_hear_init, box, &box->channel, err) < 0 ||
+        send_fds(box, err) < 0)
         return error_code(err);
 
     /* Born in its cgroup, so the limits hold from its first instruction. */
-    int r = child_fork(CLONE_NEWPID | CLONE_NEWCGROUP, box->cgroup.fd, &box->init, err);
+    int r = child_fork_bare(CLONE_NEWPID | CLONE_NEWCGROUP, box->cgroup.fd, take_fd(&theirs),
+                            &box->init, err);
     if (r < 0)
         return r;
     if (r == 0)
@@ -233,7 +266,7 @@ static int start_init(struct box *box, struct error *err)
     box->exited = event_new(launcher->base, box->init.pidfd, EV_READ, on_init_exited, box);
     if (!box->exited || event_add(box->exited, NULL) < 0)
         return error_oom(err);
-    box->state = BOX_ALIVE;
+    box_set_state(box, BOX_ALIVE);
     return 0;
 }
 
@@ -310,18 +343,24 @@ void box_launch(struct box *box, struct blank *blank)
 static void queue(struct box *box)
 {
     struct launcher *launcher = box->launcher;
-    struct box *other, *next;
+    struct box *other = map_get(&launcher->by_key, box->key);
+    struct error err;
 
-    TAILQ_FOREACH_SAFE(other, &launcher->boxes, link, next)
-        if (streq(other->key, box->key))
-            box_kill(other, SANDBOX_END_STOPPED, NULL);
+    if (other)
+        box_kill(other, SANDBOX_END_STOPPED, NULL);
+    other = box->predecessor = map_get(&launcher->by_key, box->key);
+    if (other)
+        other->successor = box;
+    TAILQ_INSERT_HEAD(&launcher->boxes, box, link);
 
-    other = find_by_key(launcher, box->key);
-    TAILQ_INSERT_TAIL(&launcher->boxes, box, link);
-    if (!other)
+    if (map_put(&launcher->by_key, box->key, box) < 0) {
+        (void)error_oom(&err);
+        box_kill(box, SANDBOX_END_FAILED, &err);
+    } else if (!other) {
         pool_claim(box);
-    else if (other->state == BOX_DEAD)
+    } else if (other->state == BOX_DEAD) {
         release_schedule(other);
+    }
 }
 
 void box_create(struct launcher *launcher, uint64_t id, struct sandbox_order *order, int command_fd,

@@ -179,6 +179,7 @@ static int open_files(struct launcher *launcher, struct error *err)
         return error_set(err, errno, "open %s", config->data_dir);
     if ((launcher->null_fd = open("/dev/null", O_RDWR | O_CLOEXEC)) < 0)
         return error_set(err, errno, "open /dev/null");
+    child_reserve_fds(launcher->null_fd);
     launcher->init_fd = seal_init(config->init_fd, err);
     return launcher->init_fd < 0 ? error_code(err) : 0;
 }
@@ -278,6 +279,8 @@ static void finish(struct launcher *launcher)
     if (launcher->disk)
         disk_watch_free(launcher->disk);
     cgroup_tree_close(&launcher->cgroups);
+    map_done(&launcher->by_key);
+    child_unreserve_fds();
     fd_close(&launcher->signal_fd);
     fd_close(&launcher->init_fd);
     fd_close(&launcher->null_fd);

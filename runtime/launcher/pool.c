@@ -20,15 +20,15 @@ void pool_tell(struct launcher *launcher)
     control_send(launcher, &m);
 }
 
-static struct box *first_queued(struct launcher *launcher, unsigned *ret_count)
+/* How many blanks should be in preparation for those who wait. */
+static unsigned demand(const struct pool *pool)
 {
-    struct box *box, *first = NULL;
+    unsigned count = 0;
 
-    *ret_count = 0;
-    TAILQ_FOREACH(box, &launcher->boxes, link)
-        if (box->state == BOX_QUEUED && (*ret_count)++ == 0)
-            first = box;
-    return first;
+    for (const struct box *box = TAILQ_FIRST(&pool->queue); box && count < PREPARING_MAX;
+         box = TAILQ_NEXT(box, turn))
+        count++;
+    return count;
 }
 
 static void schedule_refill(struct launcher *launcher, unsigned delay_ms)
@@ -66,15 +66,12 @@ static int prepare(struct launcher *launcher, struct error *err)
 
 static void prepare_for_queue(struct launcher *launcher)
 {
+    struct pool *pool = &launcher->pool;
     struct error err;
-    unsigned count;
 
-    for (struct box *box; (box = first_queued(launcher, &count));) {
-        if (launcher->pool.preparing >= MIN(count, PREPARING_MAX))
-            return;
+    while (pool->preparing < demand(pool))
         if (prepare(launcher, &err) < 0)
-            box_kill(box, SANDBOX_END_FAILED, &err);
-    }
+            box_kill(TAILQ_FIRST(&pool->queue), SANDBOX_END_FAILED, &err);
 }
 
 static void refill_failed(struct launcher *launcher, const struct error *err)
@@ -89,7 +86,6 @@ static void on_prepared(void *userdata, struct msg *output, const struct error *
     struct launcher *launcher = userdata;
     struct pool *pool = &launcher->pool;
     CLEANUP(blank_done) struct blank blank = BLANK_NONE;
-    unsigned count;
 
     pool->preparing--;
     for (size_t i = 0; i < BLANK_NAMESPACES; i++)
@@ -97,7 +93,7 @@ static void on_prepared(void *userdata, struct msg *output, const struct error *
     if (!failure && msg_end(output) < 0)
         failure = &out_of_fds;
 
-    struct box *box = first_queued(launcher, &count);
+    struct box *box = TAILQ_FIRST(&pool->queue);
     if (box && failure) {
         box_kill(box, SANDBOX_END_FAILED, failure);
     } else if (box) {
@@ -131,7 +127,7 @@ void pool_claim(struct box *box)
     struct launcher *launcher = box->launcher;
     struct pool *pool = &launcher->pool;
 
-    box->state = BOX_QUEUED;
+    box_set_state(box, BOX_QUEUED);
     if (pool->ready_count == 0) {
         prepare_for_queue(launcher);
         return;
@@ -146,6 +142,7 @@ int pool_start(struct launcher *launcher, struct error *err)
 {
     struct pool *pool = &launcher->pool;
 
+    TAILQ_INIT(&pool->queue);
     pool->ready = calloc(launcher->config->pool_size + 1, sizeof *pool->ready);
     pool->refill_timer = evtimer_new(launcher->base, on_refill, launcher);
     if (!pool->ready || !pool->refill_timer)

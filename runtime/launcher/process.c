@@ -192,6 +192,7 @@ void process_hear_init(void *userdata, struct msg *m)
     struct box *box = userdata;
     struct error err;
 
+    child_has_spoken(&box->init);
     if (box->killed)
         return;
     if (m && m->type == INIT_STARTED)

@@ -6,7 +6,6 @@
 #include "base/clock.h"
 #include "base/fd.h"
 #include "base/log.h"
-#include "base/str.h"
 
 enum {
     PACE_MS = 16,
@@ -49,7 +48,7 @@ static void release_batch(struct box *first)
     struct error err;
 
     for (struct box *box = first; box; box = box->released_with) {
-        box->state = BOX_RELEASING;
+        box_set_state(box, BOX_RELEASING);
         msg_put_fd(&mounts, take_fd(&box->namespaces.fds[BLANK_MOUNT]));
     }
     if (job_start(&launcher->jobs, launcher->base, &spec, &err) >= 0) {
@@ -68,18 +67,16 @@ static void on_turn(UNUSED int fd, UNUSED short what, void *userdata)
     struct box *box, *batch = NULL;
     uint64_t now_ms = clock_now_ms(), backlog = 0;
 
-    TAILQ_FOREACH(box, &launcher->boxes, link)
-        backlog += box->state == BOX_DEAD;
+    TAILQ_FOREACH(box, &launcher->release.queue, turn)
+        backlog++;
 
     /* A slow disk makes the turns longer, and so the batches larger. */
     uint64_t quota = launcher->release.last_ms ? (now_ms - launcher->release.last_ms) / PACE_MS : 1;
     quota = backlog > BACKLOG_MAX ? BATCH_MAX : MIN(MAX(quota, 1), BATCH_MAX);
     launcher->release.last_ms = backlog > quota ? now_ms : 0;
 
-    TAILQ_FOREACH(box, &launcher->boxes, link) {
-        if (box->state != BOX_DEAD || quota == 0)
-            continue;
-        quota--;
+    for (box = TAILQ_FIRST(&launcher->release.queue); box && quota-- > 0;
+         box = TAILQ_NEXT(box, turn)) {
         box->released_with = batch;
         batch = box;
     }
@@ -87,17 +84,9 @@ static void on_turn(UNUSED int fd, UNUSED short what, void *userdata)
         release_batch(batch);
 }
 
-static bool has_successor(const struct box *box)
-{
-    for (const struct box *later = box; (later = TAILQ_NEXT(later, link));)
-        if (streq(later->key, box->key))
-            return true;
-    return false;
-}
-
 void release_schedule(struct box *box)
 {
-    if (has_successor(box))
+    if (box->successor)
         release_batch(box);
     else
         schedule(box->launcher);
@@ -105,6 +94,7 @@ void release_schedule(struct box *box)
 
 int release_start(struct launcher *launcher, struct error *err)
 {
+    TAILQ_INIT(&launcher->release.queue);
     launcher->release.timer = evtimer_new(launcher->base, on_turn, launcher);
     return launcher->release.timer ? 0 : error_oom(err);
 }

@@ -10,6 +10,7 @@
  *     trash.c      deletes files */
 #pragma once
 
+#include "base/map.h"
 #include "base/msg.h"
 #include "cgroup/cgroup.h"
 #include "runtime/child.h"
@@ -44,9 +45,13 @@ enum box_state {
     BOX_RELEASING, /* a job is unmounting its root */
 };
 
+TAILQ_HEAD(boxes, box);
+
 /* The launcher's record of a sandbox. */
 struct box {
     TAILQ_ENTRY(box) link;
+    TAILQ_ENTRY(box) turn;               /* in the pool's queue or the release's, by its state */
+    struct box *predecessor, *successor; /* with the same key */
     struct launcher *launcher;
     uint64_t id;
     enum box_state state;
@@ -91,12 +96,14 @@ struct service {
 };
 
 struct pool {
+    struct boxes queue; /* BOX_QUEUED */
     struct blank *ready;
     unsigned ready_count, preparing;
     struct event *refill_timer;
 };
 
 struct release {
+    struct boxes queue; /* BOX_DEAD */
     struct event *timer;
     unsigned jobs;
     uint64_t last_ms;
@@ -121,7 +128,8 @@ struct launcher {
     struct event_base *base;
     struct event *signalled, *disk_died, *tick, *deadline;
     struct jobs jobs;
-    TAILQ_HEAD(, box) boxes; /* oldest first */
+    struct boxes boxes; /* newest first, since most requests are about those */
+    struct map by_key;  /* the newest with each key */
     struct pool pool;
     struct release release;
     struct trash trash;
@@ -178,6 +186,8 @@ void box_create(struct launcher *launcher, uint64_t id, struct sandbox_order *or
                 int log_read_fd, int log_write_fd);
 /* Only one that has not died. */
 struct box *box_find(struct launcher *launcher, uint64_t id);
+/* Moves it to the queue that goes with the state, if any. */
+void box_set_state(struct box *box, enum box_state state);
 /* Takes the blank over. */
 void box_launch(struct box *box, struct blank *blank);
 void box_stop(struct box *box, unsigned timeout_ms);

@@ -133,19 +133,25 @@ static int move_to_trash(const struct launcher *launcher, const struct deletion 
     return discard(launcher->data_fd, files_volume_path(deletion->slot, name, path), err);
 }
 
-static bool concerns(const struct deletion *deletion, const struct box *box)
+/* Lists the sandboxes whose files are to go: pass NULL for the first. */
+static struct box *next_concerned(struct launcher *launcher, const struct deletion *deletion,
+                                  const struct box *after)
 {
-    if (deletion->kind == DELETE_VOLUME || box->slot != deletion->slot)
-        return false;
-    return deletion->kind == DELETE_WORKSPACE || streq(box->key, deletion->name);
+    if (deletion->kind == DELETE_VOLUME)
+        return NULL;
+    if (deletion->kind == DELETE_INSTANCE)
+        return after ? after->predecessor : map_get(&launcher->by_key, deletion->name);
+
+    struct box *box = after ? TAILQ_NEXT(after, link) : TAILQ_FIRST(&launcher->boxes);
+    while (box && box->slot != deletion->slot)
+        box = TAILQ_NEXT(box, link);
+    return box;
 }
 
-static bool is_blocked(const struct launcher *launcher, const struct deletion *deletion)
+static bool is_blocked(struct launcher *launcher, const struct deletion *deletion)
 {
-    const struct box *box;
-
-    TAILQ_FOREACH(box, &launcher->boxes, link)
-        if (box->state == BOX_ALIVE && box->killed && concerns(deletion, box))
+    for (const struct box *box = NULL; (box = next_concerned(launcher, deletion, box));)
+        if (box->state == BOX_ALIVE && box->killed)
             return true;
     return false;
 }
@@ -193,9 +199,11 @@ void trash_delete(struct launcher *launcher, uint64_t request, enum delete_kind 
     memcpy(deletion->name, name, size);
     TAILQ_INSERT_TAIL(&launcher->trash.deletions, deletion, link);
 
-    TAILQ_FOREACH_SAFE(box, &launcher->boxes, link, next)
-        if (concerns(deletion, box))
+    for (box = next_concerned(launcher, deletion, NULL); box; box = next) {
+        next = next_concerned(launcher, deletion, box);
+        if (box->slot == slot)
             box_kill(box, SANDBOX_END_STOPPED, NULL);
+    }
     trash_advance(launcher);
 }
 

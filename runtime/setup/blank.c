@@ -106,9 +106,8 @@ int blank_prepare(struct blank *ret_blank, struct error *err)
         return err->code == ENOSPC ? error_code(err) : userns_explain_denial(err);
 
     AUTO_CLOSE int proc_fd = confine_open_proc(err);
-    if (proc_fd < 0 ||
-        confine_write_proc(proc_fd, "sys/net/ipv4/ip_unprivileged_port_start", "0", err) < 0)
-        return error_code(err);
+    if (proc_fd < 0)
+        return proc_fd;
 
     CLEANUP(blank_done) struct blank blank = BLANK_NONE;
     for (size_t i = 0; i < BLANK_NAMESPACES; i++)

@@ -2,7 +2,6 @@
 
 #include "base/fd.h"
 #include "base/str.h"
-#include "runtime/confine.h"
 #include "runtime/setup/mount.h"
 
 #include <grp.h>
@@ -130,15 +129,6 @@ static int add_sys(struct root *root, struct error *err)
     return root_add(root, mount_new("cgroup2", "", attributes, err), SYS_CGROUP, err);
 }
 
-int root_new_proc(struct error *err)
-{
-    int fd = mount_new("proc", "", MOUNT_NO_PROGRAMS, err);
-    if (fd == -EPERM)
-        return error_hint(err, "the kernel refuses a new /proc while mounts cover parts of the old "
-                               "one; " CONFINE_UNCOVER_PROC);
-    return fd;
-}
-
 static int cover(int dir_fd, const char *name, int source_dir_fd, const char *source,
                  unsigned attributes, struct error *err)
 {
@@ -150,10 +140,9 @@ static int cover(int dir_fd, const char *name, int source_dir_fd, const char *so
     return mount_fd < 0 ? mount_fd : mount_attach_entry(mount_fd, dir_fd, name, err);
 }
 
-static int mount_proc(const struct root *root, struct error *err)
+static int mount_proc(const struct root *root, int proc_fd, struct error *err)
 {
-    AUTO_CLOSE int proc_fd = root_new_proc(err);
-    if (proc_fd < 0 || mount_attach_entry(proc_fd, root->fd, "proc", err) < 0)
+    if (mount_attach_entry(proc_fd, root->fd, "proc", err) < 0)
         return error_code(err);
 
     for (size_t i = 0; i < ARRAY_LEN(masked_in_proc); i++) {
@@ -241,7 +230,7 @@ static int make_layers(struct root *root, struct error *err)
 
 /* Names inside the root are looked up and created with the workspace's rights alone. /proc and
  * /dev come last, so that nothing which a link leads to can end up on top of them. */
-static int assemble(struct root *root, struct error *err)
+static int assemble(struct root *root, int proc_fd, struct error *err)
 {
     if (host_add_mounts(root, err) < 0)
         return error_code(err);
@@ -259,7 +248,7 @@ static int assemble(struct root *root, struct error *err)
     for (size_t i = 0; i < mount_count; i++)
         root->attachments[i].order += root->attachment_count;
     if (root_act_as_workspace(root, true, err) < 0 || attach_all(root, err) < 0 ||
-        mount_proc(root, err) < 0)
+        mount_proc(root, proc_fd, err) < 0)
         return error_code(err);
     return mount_dev(root, err);
 }
@@ -295,7 +284,7 @@ static void root_done(struct root *root)
     fd_close(&root->fd);
 }
 
-int root_build(const struct setup *setup, int *ret_working_dir_fd, struct error *err)
+int root_build(const struct setup *setup, int proc_fd, int *ret_working_dir_fd, struct error *err)
 {
     const int flags = O_PATH | O_DIRECTORY | O_CLOEXEC;
     const gid_t image_gid = USERNS_IMAGE_GID;
@@ -319,7 +308,8 @@ int root_build(const struct setup *setup, int *ret_working_dir_fd, struct error 
         return error_set(err, errno, "join the image group");
     umask(022);
 
-    AUTO_CLOSE int working_dir_fd = assemble(&root, err) < 0 ? -1 : open_working_dir(&root, err);
+    AUTO_CLOSE int working_dir_fd =
+        assemble(&root, proc_fd, err) < 0 ? -1 : open_working_dir(&root, err);
     if (working_dir_fd < 0 || (root.config->read_only && mount_make_read_only(root.fd, err) < 0))
         return error_code(err);
     *ret_working_dir_fd = take_fd(&working_dir_fd);

@@ -13,11 +13,10 @@
 
 #include "runtime/setup/setup.h"
 
-/* Returns an fd of the finished root, and one of the working directory in it. */
-MUST_USE int root_build(const struct setup *setup, int *ret_working_dir_fd, struct error *err);
-
-/* A detached procfs for the caller's pid namespace. */
-MUST_USE int root_new_proc(struct error *err);
+/* Returns an fd of the finished root, and one of the working directory in it. proc_fd is the
+ * detached mount that becomes its /proc. */
+MUST_USE int root_build(const struct setup *setup, int proc_fd, int *ret_working_dir_fd,
+                        struct error *err);
 
 /* A mount that waits for its place. */
 struct attachment {

@@ -21,6 +21,8 @@ enum {
     QUEUED_SIGNALS_MAX = 1024,
 };
 
+_Static_assert((int)CHILD_FD_SOCKET == (int)INIT_FD_LAUNCHER, "init keeps the socket where it is");
+
 #define INOTIFY_INSTANCES "32"
 #define INOTIFY_WATCHES "16384"
 
@@ -28,18 +30,46 @@ enum {
 #define OOM_SCORE_ADJUSTMENT "500"
 
 /* Before any path of the image is resolved, since /proc/self/fd could lead through a stray fd. */
-static int enter_blank(const struct setup *setup, struct error *err)
+static int enter_blank(struct error *err)
 {
-    const int fds[] = {
-        [STDIN_FILENO] = setup->null_fd,       [STDOUT_FILENO] = setup->log_fd,
-        [STDERR_FILENO] = setup->log_fd,       [INIT_FD_LAUNCHER] = setup->launcher_fd,
-        [INIT_FD_COMMAND] = setup->command_fd, [SETUP_FD_INIT] = setup->init_fd,
-    };
+    struct msg m = { 0 };
+    if (msg_recv(CHILD_FD_SOCKET, &m) <= 0 || m.n_fds != SETUP_FDS + BLANK_NAMESPACES)
+        return error_say(err, EMFILE, "the sandbox's fds did not arrive");
 
     for (size_t i = 0; i < BLANK_NAMESPACES; i++)
-        if (setns(setup->blank.fds[i], 0) < 0)
+        if (setns(m.fds[SETUP_FDS + i], 0) < 0)
             return error_set(err, errno, "enter the sandbox's namespaces");
+
+    const int fds[] = {
+        [STDIN_FILENO] = m.fds[SETUP_NULL],       [STDOUT_FILENO] = m.fds[SETUP_LOG],
+        [STDERR_FILENO] = m.fds[SETUP_LOG],       [INIT_FD_LAUNCHER] = CHILD_FD_SOCKET,
+        [INIT_FD_COMMAND] = m.fds[SETUP_COMMAND], [SETUP_FD_INIT] = m.fds[SETUP_INIT],
+    };
     return child_keep_fds(fds, ARRAY_LEN(fds), SETUP_FD_INIT, err);
+}
+
+/* The sandbox's new procfs, by fds that were opened before anything was mounted on it or any of the
+ * image was seen. The host's would do as well, but gets slower with each namespace that uses it. */
+struct proc {
+    int fd, sys_fd;
+};
+
+static void proc_done(struct proc *proc)
+{
+    fd_close(&proc->fd);
+    fd_close(&proc->sys_fd);
+}
+
+static int proc_open(struct proc *proc, struct error *err)
+{
+    proc->fd = mount_new("proc", "", MOUNT_NO_PROGRAMS, err);
+    if (proc->fd == -EPERM)
+        return error_hint(err, "the kernel refuses a new /proc while mounts cover parts of the old "
+                               "one; " CONFINE_UNCOVER_PROC);
+    if (proc->fd < 0)
+        return proc->fd;
+    proc->sys_fd = openat(proc->fd, "sys", O_PATH | O_DIRECTORY | O_CLOEXEC);
+    return proc->sys_fd < 0 ? error_set(err, errno, "open /proc/sys") : 0;
 }
 
 static int detach_from_host(const struct sandbox_config *config, struct error *err)
@@ -52,10 +82,10 @@ static int detach_from_host(const struct sandbox_config *config, struct error *e
     return setsid() < 0 ? error_set(err, errno, "leave the terminal") : 0;
 }
 
-static int enter_root(const struct setup *setup, struct error *err)
+static int enter_root(const struct setup *setup, const struct proc *proc, struct error *err)
 {
     AUTO_CLOSE int working_dir_fd = -1;
-    AUTO_CLOSE int root_fd = root_build(setup, &working_dir_fd, err);
+    AUTO_CLOSE int root_fd = root_build(setup, proc->fd, &working_dir_fd, err);
     if (root_fd < 0)
         return root_fd;
 
@@ -69,14 +99,14 @@ static int enter_root(const struct setup *setup, struct error *err)
 }
 
 /* The server's user lives in a namespace that owns none of the others, and maps one id. */
-static int become_user(const struct setup *setup, int proc_fd, struct error *err)
+static int become_user(const struct setup *setup, const struct proc *proc, struct error *err)
 {
     const gid_t image_gid = USERNS_IMAGE_GID;
 
     if (!setup->userns->single_user && confine_become(setup->id, &image_gid, 1, err) < 0)
         return error_code(err);
-    if (userns_enter_alone(proc_fd, setup->config->uid, setup->config->gid, err) < 0 ||
-        confine_write_proc(proc_fd, "sys/user/max_user_namespaces", "0", err) < 0)
+    if (userns_enter_alone(proc->fd, setup->config->uid, setup->config->gid, err) < 0 ||
+        confine_write_proc(proc->sys_fd, "user/max_user_namespaces", "0", err) < 0)
         return error_code(err);
     return 0;
 }
@@ -94,17 +124,17 @@ static int lower_limit(int resource, rlim_t value, struct error *err)
 }
 
 /* What a sandbox uses of these is also counted against the account, which all tenants share. */
-static int ration_inotify(int proc_fd, struct error *err)
+static int ration_inotify(int sys_fd, struct error *err)
 {
-    int r = confine_write_proc(proc_fd, "sys/user/max_inotify_instances", INOTIFY_INSTANCES, err);
+    int r = confine_write_proc(sys_fd, "user/max_inotify_instances", INOTIFY_INSTANCES, err);
     if (r >= 0)
-        r = confine_write_proc(proc_fd, "sys/user/max_inotify_watches", INOTIFY_WATCHES, err);
+        r = confine_write_proc(sys_fd, "user/max_inotify_watches", INOTIFY_WATCHES, err);
     return r == -ENOENT ? 0 : r;
 }
 
 /* After become_user(): processes and signals are counted in each user namespace, so the limits are
  * this sandbox's own and not its workspace's. */
-static int set_limits(const struct setup *setup, int proc_fd, struct error *err)
+static int set_limits(const struct setup *setup, const struct proc *proc, struct error *err)
 {
     const struct sandbox_limits *limits = &setup->config->limits;
     bool count_processes = limits->pids > 0 && !(setup->controllers & CGROUP_PIDS);
@@ -124,23 +154,25 @@ static int set_limits(const struct setup *setup, int proc_fd, struct error *err)
     for (size_t i = 0; i < ARRAY_LEN(ceilings); i++)
         if (lower_limit(ceilings[i].resource, ceilings[i].value, err) < 0)
             return error_code(err);
-    if (!setup->userns->single_user && ration_inotify(proc_fd, err) < 0)
+    if (!setup->userns->single_user && ration_inotify(proc->sys_fd, err) < 0)
         return error_code(err);
 
     /* It cannot be lowered to this where the daemon's own is higher, which does no harm. */
-    int r = confine_write_proc(proc_fd, "self/oom_score_adj", OOM_SCORE_ADJUSTMENT, err);
+    int r = confine_write_proc(proc->fd, "self/oom_score_adj", OOM_SCORE_ADJUSTMENT, err);
     return r == -EACCES ? 0 : r;
 }
 
 /* Every launch goes through these steps, in this order. */
 static int isolate(const struct setup *setup, struct error *err)
 {
-    /* The host's, since the sandbox's own has mounts over parts of it. */
-    AUTO_CLOSE int proc_fd = confine_open_proc(err);
+    CLEANUP(proc_done) struct proc proc = { -1, -1 };
 
-    if (proc_fd < 0 || detach_from_host(setup->config, err) < 0 || enter_root(setup, err) < 0 ||
-        become_user(setup, proc_fd, err) < 0 || set_limits(setup, proc_fd, err) < 0 ||
-        confine_bound_capabilities(err) < 0 || confine_drop_capabilities(err) < 0)
+    if (enter_blank(err) < 0 || proc_open(&proc, err) < 0 ||
+        detach_from_host(setup->config, err) < 0 ||
+        confine_write_proc(proc.sys_fd, "net/ipv4/ip_unprivileged_port_start", "0", err) < 0 ||
+        enter_root(setup, &proc, err) < 0 || become_user(setup, &proc, err) < 0 ||
+        set_limits(setup, &proc, err) < 0 || confine_bound_capabilities(err) < 0 ||
+        confine_drop_capabilities(err) < 0)
         return error_code(err);
     return confine_load_filter(&seccomp_profile_default, err);
 }
@@ -158,8 +190,6 @@ void setup_run(const struct setup *setup)
     char *const no_environment[] = { NULL };
     struct error err = { 0 };
 
-    if (enter_blank(setup, &err) < 0)
-        exit_with_report(setup->launcher_fd, &err);
     if (isolate(setup, &err) >= 0)
         (void)!child_exec(SETUP_FD_INIT, "bulkhead-init", no_environment, &err);
     exit_with_report(INIT_FD_LAUNCHER, &err);
@@ -167,13 +197,12 @@ void setup_run(const struct setup *setup)
 
 static int try_steps(struct error *err)
 {
+    struct proc proc;
     struct blank blank;
-    if (blank_prepare(&blank, err) < 0)
-        return error_code(err);
 
-    AUTO_CLOSE int own_proc_fd = root_new_proc(err);
-    AUTO_CLOSE int proc_fd = own_proc_fd < 0 ? own_proc_fd : confine_open_proc(err);
-    return proc_fd < 0 ? proc_fd : userns_enter_alone(proc_fd, 0, 0, err);
+    if (blank_prepare(&blank, err) < 0 || proc_open(&proc, err) < 0)
+        return error_code(err);
+    return userns_enter_alone(proc.fd, 0, 0, err);
 }
 
 int setup_self_check(struct error *err)

@@ -16,13 +16,19 @@ struct setup {
     const char *state_dir, *data_dir;
     const struct network_file *network_files;
     unsigned controllers; /* the limits that its cgroup enforces */
-
-    struct blank blank;
-    int null_fd, log_fd, launcher_fd, command_fd, init_fd;
 };
 
-/* The caller is new in its pid and cgroup namespaces. Executes init, or else sends INIT_FAILED on
- * launcher_fd and exits. */
+/* The first message on the child's socket carries these, and then the fds of a blank. */
+enum setup_fd {
+    SETUP_NULL,
+    SETUP_LOG,
+    SETUP_COMMAND,
+    SETUP_INIT,
+    SETUP_FDS
+};
+
+/* The caller comes from child_fork_bare(), new in its pid and cgroup namespaces. Executes init, or
+ * else sends INIT_FAILED and exits. */
 __attribute__((noreturn)) void setup_run(const struct setup *setup);
 
 /* Tries, in a child, the steps that a host is apt to forbid. The error names the fix. */
