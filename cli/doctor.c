@@ -318,7 +318,8 @@ static int try_launch(const char *directory, uint64_t *ret_us, struct error *err
     private_daemon_stop();
 
     struct error leftover;
-    if (tree_remove(AT_FDCWD, scratch, &leftover) < 0)
+    AUTO_CLOSE int fd = open(directory, O_PATH | O_DIRECTORY | O_CLOEXEC);
+    if (tree_remove(fd, strrchr(scratch, '/') + 1, &leftover) < 0)
         output_warning("%s", leftover.text);
     return r;
 }
