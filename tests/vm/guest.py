@@ -19,6 +19,7 @@ import machine
 SOURCE = Path(__file__).resolve().parents[2]
 CACHE = machine.KERNEL.parent
 DEADLINE_S = 3600
+FOLDERS = ("dev", "etc/ssl", "proc", "root", "run", "sbin", "sys", "tmp", "var/tmp")
 ETC = (
     "alternatives", "group", "ld.so.cache", "localtime", "login.defs", "nsswitch.conf",
     "os-release", "passwd", "python3", "ssl/certs", "subgid", "subuid",
@@ -40,9 +41,10 @@ def shares():
 
 
 def make_root(root, targets, arguments):
-    for folder in ("dev", "etc/ssl", "proc", "root", "run", "sbin", "sys", "tmp", *targets):
+    for folder in (*FOLDERS, *targets):
         (root / folder.lstrip("/")).mkdir(parents=True, exist_ok=True)
-    (root / "tmp").chmod(0o1777)
+    for folder in ("tmp", "var/tmp"):
+        (root / folder).chmod(0o1777)
     for name in ("bin", "lib", "lib64"):
         (root / name).symlink_to(f"usr/{name}")
     for name in ETC:
