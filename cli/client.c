@@ -256,14 +256,8 @@ int client_list_instances(const char *workspace, bool with_usage, cJSON **ret_ro
     struct client_path path = client_path("/instances");
 
     client_path_query(&path, "usage", with_usage ? "1" : NULL);
-    if (client_list(path, "instances", ret_rows, err) < 0)
-        return error_code(err);
-    for (cJSON *row = (*ret_rows)->child, *next; workspace && row; row = next) {
-        next = row->next;
-        if (!streq(json_get_str(row, "workspace_id"), workspace))
-            cJSON_Delete(cJSON_DetachItemViaPointer(*ret_rows, row));
-    }
-    return 0;
+    client_path_query(&path, "workspace_id", workspace);
+    return client_list(path, "instances", ret_rows, err);
 }
 
 static int no_such_instance(const cJSON *rows, const char *name, const char *workspace,

@@ -42,7 +42,7 @@ static void write_message(struct mcp_client *client, const struct mcp_request *r
     const char *comma = "";
 
     buf_add_str(text, "{\"jsonrpc\":\"2.0\",");
-    if (request != &initialized)
+    if (!str_after(request->method, "notifications/"))
         buf_addf(text, "\"id\":%u,", ++client->last_id);
     buf_addf(text, "\"method\":\"%s\",\"params\":{", request->method);
     if (client->shape == MCP_SHAPE_STATELESS) {
@@ -61,7 +61,7 @@ static void write_message(struct mcp_client *client, const struct mcp_request *r
 /* A value that could end its line is left out; the server then says what it misses. */
 static void add_header(struct buf *headers, const char *name, const char *value)
 {
-    if (!str_empty(value) && !strpbrk(value, "\r\n"))
+    if (value && *value && !strpbrk(value, "\r\n"))
         buf_addf(headers, "%s: %s\r\n", name, value);
 }
 
@@ -116,9 +116,12 @@ static int server_error(struct span error, struct error *err)
                      SPAN_FORMAT(code));
 }
 
+/* We post as an admin, so a server must not be able to send us to another instance. */
 static int on_endpoint(struct listener *listener, const char *path, struct error *err)
 {
-    if (!str_after(path, "/mcp/") || strpbrk(path, " \t\r\n") ||
+    const struct client_path own = client_path("/mcp/%s/", listener->client->instance_id);
+
+    if (!str_after(path, own.text) || strpbrk(path, " \t\r\n") ||
         !str_copy(listener->endpoint.text, sizeof(listener->endpoint.text), path))
         return error_say(err, EPROTO, "the server's event stream does not start with an endpoint");
     listener->endpoint.length = strlen(path);

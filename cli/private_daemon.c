@@ -6,6 +6,7 @@
 #include "cli/client.h"
 #include "cli/connection.h"
 #include "cli/daemon.h"
+#include "cli/output.h"
 #include "cli/places.h"
 
 #include <signal.h>
@@ -257,9 +258,15 @@ int private_daemon_if_needed(struct error *err)
     if (owner_pid != 0)
         return 0;
     int r = connection_probe(err);
-    if (r != -ENOENT || named)
+    if ((r != -ENOENT && r != -EACCES) || named)
         return r;
-    return private_daemon_start(&(struct private_daemon_config){ 0 }, err);
+    if (private_daemon_start(&(struct private_daemon_config){ 0 }, err) < 0)
+        return error_code(err);
+
+    /* The service may only be stopped, and what is done here would not reach it. */
+    output_line(stderr, "No daemon can be reached, so this is the store of 'bulkhead run': %s",
+                getenv("BULKHEAD_DATA_DIR"));
+    return 0;
 }
 
 int private_daemon_wait(struct error *err)

@@ -27,11 +27,13 @@ static int load_settings(const struct cli_args *args, struct settings *settings,
     const char *data_dir = cli_value(args, "data-dir");
     const char *single_user = getenv("BULKHEAD_SINGLE_USER");
 
-    if ((state_dir && setenv("BULKHEAD_STATE_DIR", state_dir, 1) < 0) ||
-        (data_dir && setenv("BULKHEAD_DATA_DIR", data_dir, 1) < 0))
-        return error_oom(err);
-    if (account_default_directories(err) < 0 || settings_load_paths(settings, err) < 0)
+    bool exported = (!state_dir || setenv("BULKHEAD_STATE_DIR", state_dir, 1) == 0) &&
+                    (!data_dir || setenv("BULKHEAD_DATA_DIR", data_dir, 1) == 0) &&
+                    account_default_directories(err) == 0;
+    if (settings_load_paths(settings, err) < 0)
         return error_code(err);
+    if (!exported)
+        return error_oom(err);
     if (!str_empty(single_user) && parse_bool(single_user, &settings->single_user, err) < 0)
         return error_wrap(err, "BULKHEAD_SINGLE_USER");
     return 0;

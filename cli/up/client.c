@@ -98,7 +98,7 @@ static int read_words(struct reader *r, const cJSON *entry, struct strv *words)
         if (strv_add(words, reader_scalar(argument)) < 0)
             return error_oom(r->err);
     }
-    return words->len > 0 ? 0 : reader_refuse(r, "\"command\" is blank");
+    return 0;
 }
 
 /* Undoes what another computer needed: Windows's "cmd /c" and suffixes, and the path at which a
@@ -154,6 +154,8 @@ static int read_program(struct reader *r, const cJSON *entry)
 
     if (read_env(r, entry, &env) < 0 || read_words(r, entry, &written) < 0)
         return error_code(r->err);
+    if (written.len == 0)
+        return reader_refuse(r, "\"command\" is blank");
 
     char **word = make_portable(&written);
     const bool docker = is_among(base_name(*word), WORDS("docker", "podman", "nerdctl"));

@@ -155,6 +155,13 @@ def test_tools_follows_the_pages_of_a_stateless_server(shared):
     assert shared.cli("call", instance.id, "second").stdout == "second\n"
 
 
+def test_a_server_cannot_send_the_command_to_another_instance(shared):
+    victim = shared.create(workspace="victim")
+    spec = python_spec(FIXTURES / "stateless_server.py", victim.path, transport="http", port=8000)
+    assert shared.cli("tools", shared.create(spec).id, check=False).returncode == 1
+    assert victim.get()["mcp"]["sessions"] == 0
+
+
 def test_a_result_cannot_steer_the_terminal_but_reaches_a_pipe_unchanged(shared):
     args = ["call", "hello", "echo", json.dumps({"message": "\033[2Jx\x9b"})]
     assert shared.cli(*args).stdout == "\033[2Jx\x9b\n"
