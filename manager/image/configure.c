@@ -23,9 +23,10 @@ static int add_all(struct strv *to, char *const *override, const cJSON *fallback
 static int build_argv(const cJSON *run, const struct image_overrides *overrides, struct strv *argv,
                       struct error *err)
 {
-    /* The image's command is meant as arguments to the image's entrypoint. An empty list of
-     * arguments overrides nothing. */
-    const cJSON *image_cmd = overrides->entrypoint ? NULL : json_get(run, "Cmd");
+    /* The image's command is meant as arguments to the image's entrypoint. An empty list
+     * leaves the command alone, in either place. */
+    const cJSON *image_cmd =
+        overrides->entrypoint && overrides->entrypoint[0] ? NULL : json_get(run, "Cmd");
     char *const *cmd = overrides->cmd && overrides->cmd[0] ? overrides->cmd : NULL;
 
     int r = add_all(argv, overrides->entrypoint, json_get(run, "Entrypoint"));

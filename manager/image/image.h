@@ -87,7 +87,7 @@ const char *image_for_command(const struct manager *manager, const char *command
 /* What a spec says instead of the image. Arrays end in NULL; a NULL field keeps the image's.
  * A `command` spec passes its command as entrypoint and its arguments as cmd. */
 struct image_overrides {
-    char *const *entrypoint; /* also discards the image's command; [] and [""] mean none */
+    char *const *entrypoint; /* [] and [""] mean none; all but [] also discard the command */
     char *const *cmd;
     char *const *env; /* NAME=VALUE */
     const char *user; /* user, uid, user:group or uid:gid */

@@ -25,7 +25,7 @@ static void entry_done(struct entry *entry)
 
 static bool is_number(const char *text)
 {
-    return *text && text[strspn(text, "0123456789")] == '\0';
+    return !str_empty(text) && text[strspn(text, "0123456789")] == '\0';
 }
 
 static bool parse_id(const char *text, uint32_t *ret)

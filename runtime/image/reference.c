@@ -183,7 +183,7 @@ size_t reference_match(const struct reference *reference, const char *pattern)
 
     if (!str_copy(host, sizeof host, in_url ?: pattern))
         return 0;
-    char *path = strchrnul(host, '/');
+    char *path = host + strcspn(host, "/");
     if (*path)
         *path++ = '\0';
     lower_case(host);

@@ -38,6 +38,7 @@ static struct registry *registry_of(struct source *source)
     return CONTAINER_OF(source, struct registry, source);
 }
 
+/* Asks for /v2/REPOSITORY/KIND/NAME, or for /v2/ itself if kind is NULL. */
 static int send_once(struct registry *registry, const char *kind, const char *name,
                      struct transport_request request, struct transport_reply *reply,
                      struct error *err)
@@ -50,11 +51,12 @@ static int send_once(struct registry *registry, const char *kind, const char *na
     int r = str_set(&authorization, registry->authorization);
     pthread_mutex_unlock(&registry->mutex);
 
-    AUTO_FREE char *url =
-        str_format("%s://%s/v2/%s/%s/%s", registry->plain_http ? "http" : "https",
-                   hub ? DOCKER_HUB_API : reference->registry, reference->repository, kind, name);
+    AUTO_FREE char *path =
+        kind ? str_format("%s/%s/%s", reference->repository, kind, name) : strdup("");
+    AUTO_FREE char *url = str_format("%s://%s/v2/%s", registry->plain_http ? "http" : "https",
+                                     hub ? DOCKER_HUB_API : reference->registry, path ?: "");
     *reply = (struct transport_reply){ 0 };
-    if (r < 0 || !url)
+    if (r < 0 || !path || !url)
         return error_oom(err);
     request.url = url;
     request.authorization = authorization;
@@ -86,6 +88,21 @@ static int log_in(struct registry *registry, struct transport_reply *reply, stru
     registry->authorization = authorization;
     pthread_mutex_unlock(&registry->mutex);
     return 1;
+}
+
+/* Some registries hide a private repository behind a 403 or a 404, and challenge only at their
+ * root. Docker always asks there first; we spend that round trip only when it can matter. */
+static void seek_challenge(struct registry *registry, struct transport_reply *reply)
+{
+    struct transport_reply root;
+    struct error ignored;
+
+    if ((reply->status != 403 && reply->status != 404) || !login_is_set(&registry->job->login) ||
+        send_once(registry, NULL, NULL, (struct transport_request){ 0 }, &root, &ignored) < 0 ||
+        root.status != 401)
+        return;
+    *reply = root;
+    reply->challenge.scope[0] = '\0'; /* not about our repository */
 }
 
 static bool should_log_in(const struct transport_reply *reply, struct attempts *attempts)
@@ -194,8 +211,10 @@ static int exchange(struct registry *registry, const char *kind, const char *nam
             registry->plain_http = true;
             continue;
         }
-        if (r == 0 && !registry->answered)
+        if (r == 0 && !registry->answered) {
             registry->answered = true;
+            seek_challenge(registry, reply);
+        }
         if (r == 0 && (reply->status == 200 || reply->status == 206)) {
             err->code = 0;
             return 0;

@@ -236,6 +236,19 @@ def test_logins_at_a_token_service(puller, mock):
     assert "DOCKER_AUTH_CONFIG" in message and "hunter2" not in message
 
 
+def test_a_registry_that_challenges_only_at_its_root(puller, mock):
+    def hide(request):
+        if request.path == "/v2/":
+            return Reply(401, headers={"WWW-Authenticate": "Basic"})
+        return None if request.headers["Authorization"] == basic(*LOGIN) else Reply(404)
+
+    mock.hook = hide
+    reference = mock.push("hidden", Image(noise()))
+    assert "not found" in refused_pull(puller, reference)
+    give_login(puller, "knows", mock.host, *LOGIN)
+    pulled(puller, reference, workspace_id="knows")
+
+
 def test_credentials_never_cross_origins(puller, mock, make_mock):
     other, plain, layer = make_mock(), make_mock(certificate=None), noise()
     image = Image(layer)

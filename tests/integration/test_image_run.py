@@ -76,11 +76,12 @@ def test_agentareas_example_on_an_image_that_only_speaks_stdio(module_daemon):
 def test_entrypoint_and_command_follow_dockers_rules(module_daemon):
     record = f'echo "$0 $*" > /tmp/argv; exec {SERVER}'
     layer = Layer(script("entry", record), script("other", record), script("rig/bare", record))
-    reference = load(module_daemon, runnable(layer, Entrypoint=["/entry", "e"], Cmd=["c"]))
+    reference = load(module_daemon, runnable(layer, Entrypoint=["/entry", "e"], Cmd=["/other"]))
     for fields, argv in (
-        ({}, "/entry e c"),
+        ({}, "/entry e /other"),
         ({"cmd": ["--x", "y"]}, "/entry e --x y"),
-        ({"cmd": []}, "/entry e c"),
+        ({"cmd": []}, "/entry e /other"),
+        ({"entrypoint": []}, "/other "),
         ({"entrypoint": ["/other"]}, "/other "),
         ({"entrypoint": ["/other"], "cmd": ["x"]}, "/other x"),
         ({"entrypoint": [""], "cmd": ["bare", "x"]}, "/rig/bare x"),
