@@ -49,3 +49,8 @@ gateway_program = executable('gateway', 'gateway/main.c', dependencies: gateway_
 test_deps += gateway_dep
 unit_tests += ['egress', 'gateway']
 fuzzers += ['dns', 'egress']
+
+# The tests compile it themselves, for two C libraries. This gives the linter its flags.
+if get_option('tests')
+  executable('dial', '../tests/fixtures/dial.c', build_by_default: false)
+endif

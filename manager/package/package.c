@@ -360,6 +360,11 @@ void package_wait_cancel(struct package_wait *wait)
         abort_install(install, &(struct error){ ECANCELED, "nobody waits for it" });
 }
 
+int package_forget_workspace(struct manager *manager, uint32_t slot, struct error *err)
+{
+    return manager->packages ? shelf_forget(&manager->packages->shelf, slot, err) : 0;
+}
+
 struct instance *package_find_installer(struct manager *manager, const char *key)
 {
     struct install *install;

@@ -64,5 +64,8 @@ MUST_USE int package_command(const struct package *package, const struct strv *t
 /* The directory of the package's programs, for the front of the sandbox's PATH, or NULL. */
 const char *package_bin_dir(const struct package *package);
 
+/* Removes the records of a workspace whose volumes have been deleted. */
+MUST_USE int package_forget_workspace(struct manager *manager, uint32_t slot, struct error *err);
+
 /* The instance for which the sandbox with this key is installing, or NULL. */
 struct instance *package_find_installer(struct manager *manager, const char *key);

@@ -324,3 +324,14 @@ void shelf_tidy(struct shelf *shelf, uint32_t slot)
     for (size_t i = kept; i < unused_count; i++)
         discard(shelf, slot, unused[i].layer);
 }
+
+int shelf_forget(struct shelf *shelf, uint32_t slot, struct error *err)
+{
+    char name[sizeof("4294967295")];
+
+    AUTO_CLOSE int fd = openat(shelf->data_fd, RECORDS_DIR, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (fd < 0)
+        return errno == ENOENT ? 0 : error_set(err, errno, "open " RECORDS_DIR);
+    snprintf(name, sizeof(name), "%" PRIu32, slot);
+    return tree_remove(fd, name, err);
+}

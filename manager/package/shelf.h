@@ -52,3 +52,6 @@ MUST_USE int shelf_finish(struct package *package, struct error *err);
 /* Removes, of what nobody holds: unfinished installs, versions that have a successor, and those
  * that were used longest ago beyond a fixed number. */
 void shelf_tidy(struct shelf *shelf, uint32_t slot);
+
+/* Removes all of a workspace's records. */
+MUST_USE int shelf_forget(struct shelf *shelf, uint32_t slot, struct error *err);

@@ -1,13 +1,16 @@
 """Prepared packages, with the real npm and uv against mocks on the test's own network."""
 
 import concurrent.futures
+import io
 import json
+import os
 import re
+import tarfile
 
 import pytest
 
 from harness import BULKHEAD, EXAMPLE, FIXTURES, Api, Instance, McpClient, Process, free_port
-from harness import images, oci, require_tool, wait_for
+from harness import images, node_image, oci, require_tool, wait_for
 from harness.mirrors import NpmRegistry, PythonIndex
 from harness.outside import PRIVATE, PUBLIC, greet
 
@@ -116,15 +119,15 @@ def test_a_package_is_installed_once_and_stays_until_update(tool, make_daemon):
     assert second.sh('echo $VERSION; cat "$CODE/note"', check=False).stdout == "1.0.0\n"
     assert len(tool.requests) == requests
 
-    if tool.argv[0] == "npx":  # uv retries a failing index for long
-        assert daemon.cli("update", instance.id, check=False).returncode == 1
-        instance.wait_status("running")
-        assert is_version(instance, "1.0.0")
+    assert daemon.cli("update", instance.id, check=False).returncode == 1
+    instance.wait_status("running")
+    assert is_version(instance, "1.0.0")
 
     tool.online = True
     daemon.cli("update", instance.id)
     daemon.cli("restart", second.id)
     assert is_version(instance, "1.1.0") and is_version(second, "1.0.0")
+    assert is_version(daemon.create(spec), "1.1.0")
 
 
 def test_a_slow_install_is_visible_shared_and_not_start_up(npm, make_daemon):
@@ -209,11 +212,32 @@ def test_an_image_with_no_installer_runs_the_command_as_typed(daemon, shell):
     assert instance.mcp.text("echo", {"message": "up"}) == "up"
 
 
+@pytest.mark.skipif(not os.environ.get("BULKHEAD_TEST_LONG"), reason="needs BULKHEAD_TEST_LONG")
+def test_a_package_is_prepared_on_an_image(npm, make_daemon):
+    npm.publish("in-image", "1.0.0", {"server": f"#!/bin/sh\nexec {oci.SERVER}"}, bin="server")
+    archive = io.BytesIO()
+    with tarfile.open(fileobj=archive, mode="w") as tar:
+        tar.add(require_tool("npx").resolve().parents[1], "usr/local/lib/node_modules/npm")
+    links = [oci.symlink(f"usr/local/bin/{name}", f"../lib/node_modules/npm/bin/{name}-cli.js")
+             for name in ("npm", "npx")]
+    links += [oci.symlink(f"usr/bin/{name}", oci.BUSYBOX) for name in ("mkdir", "ln")]
+    image = oci.runnable(node_image.debian_layer(), node_image.node_layer(),
+                         oci.Layer(tar=archive.getvalue(), compression="zstd"), oci.Layer(*links),
+                         User="node", Env=["PATH=/usr/local/bin:/usr/bin"])
+    daemon = make_daemon(BULKHEAD_NPM_REGISTRY=npm.url)
+
+    spec = command("npx", "-y", "in-image", image=images.load(daemon, image), egress="none")
+    instance = daemon.create(spec)
+    assert instance.get()["package"] == "in-image@1.0.0"
+    assert instance.mcp.text("echo", {"message": "up"}) == "up"
+
+
 def test_a_tenants_image_is_not_given_the_credential(make_daemon):
     def program(name, script):
         return oci.file(f"rig/{name}", f"#!/bin/sh\n{script}", mode=0o755)
 
-    tools = [oci.symlink(path, oci.BUSYBOX) for path in ("bin/sh", "rig/mkdir", "rig/ln", "rig/rev")]
+    tools = [oci.symlink(path, oci.BUSYBOX)
+             for path in ("bin/sh", "rig/mkdir", "rig/ln", "rig/rev")]
     layer = oci.Layer(*tools, program("uvx", ""),
                       program("uv", 'echo "index $UV_DEFAULT_INDEX" | rev; exit 1'))
     daemon = make_daemon(BULKHEAD_PYPI_INDEX="http://me:mirror-secret@mirror.corp/simple")

@@ -52,7 +52,7 @@ class Mirror:
         self.requests.append(path)
         self.open.wait()
         if not self.online:
-            return 503, "text/plain", b"switched off"
+            return 404, "text/plain", b"switched off"  # what neither tool tries again
         if self.authorization and headers["Authorization"] != self.authorization:
             return 401, "text/plain", b"who are you"
         if path in self.files:
