@@ -134,7 +134,7 @@ static void set_error(struct instance *instance, const char *why, bool crash_loo
     buf_add_str(&text, why);
     if (fix)
         buf_addf(&text, "; %s", fix);
-    if (*tail)
+    if (!strstr(why, tail))
         buf_addf(&text, "; the end of its stderr:\n%s", tail);
     free(instance->error);
     instance->error = buf_take(&text);

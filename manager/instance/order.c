@@ -309,6 +309,13 @@ static void reject(struct job *job)
     refuse(job, EINVAL, "%s", faults ?: "out of memory");
 }
 
+/* A person who applies a failed instance's spec again wants to see it tried. Reconciliation does
+ * so on every round, and leaves the pace to the lifecycle. */
+static bool retries_now(const struct job *job)
+{
+    return job->instance->state == INSTANCE_FAILED && !job->order.from_agentarea;
+}
+
 static void on_validated(void *userdata)
 {
     struct job *job = userdata;
@@ -323,7 +330,7 @@ static void on_validated(void *userdata)
         refuse(job, EAGAIN, "the daemon is stopping or reloading; try again");
     else if (job->made_instance)
         launch_new(job);
-    else if (job->change == ORDER_UNCHANGED && job->instance->state != INSTANCE_FAILED)
+    else if (job->change == ORDER_UNCHANGED && !retries_now(job))
         answer(job, NULL);
     else if (fill_draft(job, &err) < 0 ||
              record_replace(job->instance, &job->draft, on_replaced, job, &err) < 0)
