@@ -23,8 +23,10 @@ static const char *number_after(const char *body, const char *text, int *ret_len
 {
     const char *at = strstr(body, text);
 
-    *ret_len = at ? (int)strspn(at + strlen(text), "0123456789") : 1;
-    return at ? at + strlen(text) : "0";
+    at = at ? at + strlen(text) : "0";
+    at += *at == ' ';
+    *ret_len = (int)strspn(at, "0123456789");
+    return at;
 }
 
 static bool answer(int fd, const char *request_body)

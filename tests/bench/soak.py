@@ -11,7 +11,7 @@ from pathlib import Path
 from common import BACKEND, POLICY, call_token, serving
 from harness import example_spec, shell_spec
 from harness.client import McpError
-from harness.outside import PUBLIC, Outside, greet
+from harness.outside import OTHER_PUBLIC, PUBLIC, Outside, greet
 
 PROCESSES = ("launcher", "manager", "gateway")
 SAMPLES = 20
@@ -52,7 +52,7 @@ class Load:
         self.daemon.api.open("GET", client.path, headers=client.headers()).close()
 
     def proxy(self):
-        client = self.http.connect()
+        client = self.http.connect(initialize=False)
         for number in range(20):
             assert client.text("echo", {"message": f"call-{number}"}) == f"call-{number}"
 
@@ -71,8 +71,8 @@ class Load:
         assert self.restarted.mcp.text("echo", {"message": "back"}) == "back"
 
     def dial_out_and_log(self):
-        script = (f"bash -c 'head -c 4 </dev/tcp/{PUBLIC}/{self.mock_port}; </dev/tcp/{PUBLIC}/1';"
-                  "getent hosts mock.test; seq 2000 >/proc/$PPID/fd/2")
+        script = (f"bash -c 'exec 3<>/dev/tcp/mock.test/{self.mock_port}; echo >&3; head -1 <&3;"
+                  f"</dev/tcp/{OTHER_PUBLIC}/1'; seq 2000 >/proc/$PPID/fd/2")
         assert "mock" in self.shell.sh(script).stdout
 
     def misbehave(self):
