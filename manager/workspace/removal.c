@@ -7,6 +7,7 @@
 #include "manager/image/image.h"
 #include "manager/instance/order.h"
 #include "manager/manager.h"
+#include "manager/package/package.h"
 #include "manager/sandbox/sandbox.h"
 #include "manager/secrets/secrets.h"
 #include "manager/store/store.h"
@@ -84,9 +85,14 @@ static void on_files_deleted(void *userdata, int result, const struct error *fai
         stall(removal, failure);
         return;
     }
-    image_forget_workspace(workspace->manager, workspace->id);
 
     struct error err = { 0 };
+    image_forget_workspace(workspace->manager, workspace->id);
+    if (package_forget_workspace(workspace->manager, workspace->slot, &err) < 0) {
+        stall(removal, &err);
+        return;
+    }
+
     struct store_batch *batch = store_batch_new();
     store_batch_add(batch, "DELETE FROM workspaces WHERE id = ?", STORE_TEXT(workspace->id));
     if (store_commit(workspace->manager->store, batch, on_row_deleted, removal, &err) < 0)
