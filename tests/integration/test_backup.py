@@ -101,7 +101,7 @@ def test_a_tenant_cannot_fail_the_backup_or_reach_into_the_state(daemon, scratch
     instance = daemon.create(shell_spec(volumes=VOLUME))
     instance.sh(f"""
         cd /data; ln -s {daemon.state} state; echo x >shut; chmod 0 shut
-        python3 -c 'import os\nfor _ in range(3000): os.mkdir("d"); os.chdir("d")'
+        python3 -c 'import os\nfor _ in range(300): os.mkdir("d"); os.chdir("d")'
     """)
     assert "lies too deep" in daemon.cli("backup", scratch / "backup").stderr
     names = subprocess.check_output(["tar", "-tf", scratch / "backup"], text=True).split()

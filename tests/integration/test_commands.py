@@ -256,6 +256,27 @@ def test_a_secret_goes_from_stdin_to_the_server(shared):
     assert shared.cli("secret", "ls", "-w", "vault", "--json").stdout == "[]\n"
 
 
+def test_a_terminal_gets_a_silent_prompt_and_a_live_top(shared):
+    ours, theirs = pty.openpty()
+    options = {"stdin": theirs, "stdout": theirs, "start_new_session": True}
+    with os.fdopen(ours, "r+b", buffering=0) as terminal:
+        argv = [BULKHEAD, "secret", "set", "-w", "tty", "KEY"]
+        prompt = Process(argv, address(shared), **options)
+        prompt.wait_output("Value: ")
+        terminal.write(b"typed\n")
+        assert prompt.wait() == 0
+
+        Process([BULKHEAD, "top", "--interval", "100ms"], address(shared), **options)
+        os.close(theirs)
+        shown = b""
+        while shown.count(b"CPU%") < 2:
+            shown += terminal.read(65536)
+        assert b"typed" not in shown
+
+    shared.create(example_spec(env_vars=["KEY"]), id="prompted", workspace="tty")
+    assert shared.cli("exec", "prompted", "printenv", "KEY").stdout == "typed\n"
+
+
 def test_bash_completes_commands_options_and_names(shared):
     shared.create(name="he$(touch x)", workspace="sly")
     script = f"""

@@ -11,6 +11,8 @@ from urllib.parse import urlsplit
 import pytest
 from harness import BULKHEAD, EXAMPLE, TIMEOUT, Api, McpClient, Process
 from harness import bulkhead, cgroups, free_port, give, oci, user, wait_for
+from harness.mirrors import NpmRegistry
+from harness.outside import PUBLIC
 
 
 class Runs:
@@ -135,6 +137,29 @@ def test_an_imported_image_runs_with_no_daemon(runs, scratch):
     assert McpClient(process.api, process.path).tools() == ["add", "whoami"]
     args = ["--image", "test/hello:1", "--entrypoint", "sh", "--", "-c", "echo $0", "word"]
     assert runs.stdio(*args).stdout == "word\n"
+
+
+def test_a_package_stays_at_its_version_until_update(runs, outside):
+    npm = NpmRegistry()
+    npm.url = f"http://npm.test:{outside.serve(PUBLIC, npm, name='npm.test').port}"
+    env = {"BULKHEAD_NPM_REGISTRY": npm.url}
+
+    def publish(version):
+        files = {"main.sh": f"#!/bin/sh\necho {version}; cat"}
+        npm.publish("tell", version, files, bin={"tell": "main.sh"})
+
+    publish("1.0.0")
+    npm.open.clear()
+    first = runs.start("--stdio", "npx", "-y", "tell", env=env)
+    try:
+        first.wait_output("Installing tell")
+    finally:
+        npm.open.set()
+    assert (first.wait(TIMEOUT * 2), first.stdout()) == (0, "1.0.0\n")
+
+    publish("1.1.0")
+    assert runs.stdio("npx", "-y", "tell", env=env).stdout == "1.0.0\n"
+    assert runs.stdio("--update", "npx", "-y", "tell", env=env).stdout == "1.1.0\n"
 
 
 def test_a_host_port_is_reached_only_when_granted(runs):

@@ -1,11 +1,12 @@
 """How `bulkhead serve` starts, and what it says when it cannot."""
 
+import contextlib
 import socket
 import stat
 import subprocess
 from pathlib import Path
 
-from harness import BULKHEAD, Api, free_port, give, run, user, wait_for
+from harness import BULKHEAD, Api, free_port, give, host, run, user, wait_for
 
 
 def mode(path):
@@ -79,6 +80,25 @@ def test_root_becomes_the_named_account(make_daemon):
 
     stranger = make_daemon(root=True, args=["--user", "no-such-account"], start=False)
     assert "useradd" in one_message(stranger)
+
+
+def test_root_uses_the_systems_directories_where_every_command_looks(make_daemon):
+    daemon = make_daemon(root=True, args=["--user", user().pw_name], start=False)
+    del daemon.env["BULKHEAD_STATE_DIR"], daemon.env["BULKHEAD_SOCKET"]
+    with contextlib.ExitStack() as undo:
+        for path in ("/var/lib", "/run"):
+            empty = daemon.directory / Path(path).name
+            empty.mkdir()
+            host.bind(empty, path)
+            undo.callback(subprocess.run, ["umount", "--lazy", path], check=True)
+
+        daemon.start().create(id="found")
+        assert (mode("/var/lib/bulkhead"), mode("/run/bulkhead")) == (0o700, 0o750)
+        for root in (True, False):
+            assert run([BULKHEAD, "ps", "-q"], root=root).stdout == "found\n"
+        stranger = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups", BULKHEAD, "ps"]
+        assert "join the daemon's group" in run(stranger, root=True, check=False).stderr
+        daemon.stop()
 
 
 def test_a_setting_that_does_not_parse_is_named(make_daemon):
