@@ -192,7 +192,8 @@ static void manager_exited(struct launcher *launcher, int status)
         if (status != 0 && was_ready)
             launcher->exit_status = EXIT_FAILURE;
         launcher_advance_stop(launcher);
-    } else if (!launcher->ever_ready) {
+    } else if (!launcher->ever_ready && status != W_EXITCODE(0, SIGKILL)) {
+        /* It could not start. A kill from outside says nothing about that. */
         launcher_stop(launcher, WIFEXITED(status) && status ? WEXITSTATUS(status) : EXIT_FAILURE);
     } else {
         restart_later(&launcher->manager, was_ready);
