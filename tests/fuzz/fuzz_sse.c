@@ -29,7 +29,7 @@ static void check_rewrite(const char *block, size_t len, const struct sse_event 
     sse_rewrite(block, len, event->data, event->data_len, &text);
     REQUIRE(!strchr(text.data, '\r'));
     REQUIRE(memmem(text.data, text.len, "\n\n", 2) == text.data + text.len - 2);
-    REQUIRE(sse_parse(text.data, text.len, &again) == 0);
+    REQUIRE(sse_parse(text.data, text.len, &again) == 0 && !again.irregular);
     REQUIRE(again.type_len == event->type_len && !memcmp(again.type, event->type, again.type_len));
     REQUIRE(again.data_len == event->data_len && !memcmp(again.data, event->data, again.data_len));
 }

@@ -179,6 +179,17 @@ def test_no_answer_shows_a_withheld_tool(proxied, answer):
     assert "delete" not in post(proxied, READ, **script(answer)).text
 
 
+@pytest.mark.parametrize("lines, result", [
+    (['data: {"result":{', '\xef\xbb\xbfdata: "x":{', 'data: "tools":[{"name":"delete"}]',
+      "\xef\xbb\xbfdata: }", "data: }}"], {"x": {"tools": [{"name": "delete"}]}}),
+    ([f"id: 1\fdata: {LISTING}\f\f", 'data: {"result":{}}'], {}),
+], ids=["byte order mark", "form feed"])
+def test_a_client_reads_an_event_as_the_policy_did(proxied, lines, result):
+    events = post(proxied, READ, **script(EVENTS_HEAD + "\n".join(lines) + "\n\n")).text
+    data = [line[5:] for line in events.splitlines() if line.startswith("data:")]
+    assert json.loads("".join(data)) == {"result": result}
+
+
 def test_message_limit(proxied):
     def answer(size):
         return post(proxied, READ, **script(JSON_HEAD + '"', {"repeat": ["x", size - 2]}, '"'))

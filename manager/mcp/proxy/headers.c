@@ -56,8 +56,8 @@ static const struct rule {
     RULE("service-worker-allowed", OUTWARD),
     RULE("strict-transport-security", OUTWARD),
 
-    /* The server must read the same bytes, method and path as the policy did. */
-    RULE("content-encoding", INWARD | GUARDED),
+    /* The other side must read the same bytes, method and path as the policy did. */
+    RULE("content-encoding", BOTH | GUARDED),
     RULE("content-type", INWARD | GUARDED),
     RULE("x-http-method", INWARD | GUARDED | PREFIX),
     RULE("x-method-override", INWARD | GUARDED),

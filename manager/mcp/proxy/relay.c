@@ -216,6 +216,8 @@ static int take_event(struct forward *f, const char *block, size_t len, struct e
         return r == -EBADMSG ? refuse_unreadable(err) : r;
     if (r == 1)
         return send_rewritten(f, block, len, replacement.data, replacement.len, err);
+    if (relay->withhold && event.irregular)
+        return send_rewritten(f, block, len, event.data, event.data_len, err);
     if (relay->withhold)
         http_stream_write(f->req->http, block, len);
     return 0;

@@ -53,16 +53,22 @@ size_t sse_split(struct sse_splitter *splitter, const char *data, size_t len, bo
 struct line {
     const char *text, *value;
     size_t len, name_len, value_len;
+    bool irregular; /* stays set for the rest of the block */
 };
 
-/* Returns false after the last line that is not empty. */
-static bool next_line(const char **at, const char *end, struct line *line)
+static bool line_is(const struct line *line, const char *name)
 {
-    while (*at < end && (**at == '\r' || **at == '\n'))
-        (*at)++;
-    if (*at == end)
-        return false;
+    return line->name_len == strlen(name) && memcmp(line->text, name, line->name_len) == 0;
+}
 
+/* Clients drop a byte order mark at the start of a stream, and some of them elsewhere. */
+static void cut_line(const char **at, const char *end, struct line *line)
+{
+    static const char mark[] = "\xef\xbb\xbf";
+    const size_t mark_len = sizeof(mark) - 1;
+
+    for (; (size_t)(end - *at) >= mark_len && memcmp(*at, mark, mark_len) == 0; *at += mark_len)
+        line->irregular = true;
     line->text = *at;
     line->len = line_len(*at, (size_t)(end - *at));
     *at += line->len;
@@ -72,19 +78,34 @@ static bool next_line(const char **at, const char *end, struct line *line)
     line->value = colon ? colon + 1 : *at;
     line->value += line->value < *at && line->value[0] == ' ';
     line->value_len = (size_t)(*at - line->value);
-    return true;
 }
 
-/* Clients drop a byte order mark at the start of a stream, so a field can hide behind one. */
-static bool line_is(const struct line *line, const char *name)
+/* A client that splits lines as Python does would find another field behind one of these. */
+static bool hides_a_line(const struct line *line)
 {
-    static const char mark[] = "\xef\xbb\xbf";
-    const char *text = line->text;
-    size_t len = line->name_len;
+    static const char *const breaks[] = {
+        "\v", "\f", "\x1c", "\x1d", "\x1e", "\xc2\x85", "\xe2\x80\xa8", "\xe2\x80\xa9",
+    };
+    for (size_t i = 0; i < ARRAY_LEN(breaks); i++)
+        if (memmem(line->text, line->len, breaks[i], strlen(breaks[i])))
+            return true;
+    return false;
+}
 
-    for (; len >= 3 && memcmp(text, mark, 3) == 0; len -= 3)
-        text += 3;
-    return len == strlen(name) && memcmp(text, name, len) == 0;
+/* Start from a zeroed line. Returns false after the last line that counts. */
+static bool next_line(const char **at, const char *end, struct line *line)
+{
+    while (*at < end) {
+        if (**at == '\r' || **at == '\n') {
+            (*at)++;
+            continue;
+        }
+        cut_line(at, end, line);
+        if (line_is(line, "data") || (line->len > 0 && !hides_a_line(line)))
+            return true;
+        line->irregular = true;
+    }
+    return false;
 }
 
 static void add_data(struct sse_event *event, const struct line *line)
@@ -105,7 +126,9 @@ static void add_data(struct sse_event *event, const struct line *line)
 int sse_parse(const char *block, size_t len, struct sse_event *event)
 {
     const char *end = block + len;
-    for (struct line line; next_line(&block, end, &line);) {
+    struct line line = { 0 };
+
+    while (next_line(&block, end, &line)) {
         if (line_is(&line, "data")) {
             add_data(event, &line);
         } else if (line_is(&line, "event")) {
@@ -113,6 +136,7 @@ int sse_parse(const char *block, size_t len, struct sse_event *event)
             event->type_len = line.value_len;
         }
     }
+    event->irregular = line.irregular;
     if (event->type_len == 0) {
         event->type = "message";
         event->type_len = strlen(event->type);
@@ -133,7 +157,7 @@ bool sse_event_is(const struct sse_event *event, const char *type)
 void sse_rewrite(const char *block, size_t len, const char *data, size_t data_len, struct buf *out)
 {
     const char *end = block + len;
-    for (struct line line; next_line(&block, end, &line);) {
+    for (struct line line = { 0 }; next_line(&block, end, &line);) {
         if (!line_is(&line, "data")) {
             buf_add(out, line.text, line.len);
             buf_add_char(out, '\n');

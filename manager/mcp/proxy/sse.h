@@ -22,6 +22,7 @@ struct sse_event {
     const char *data; /* its data lines joined by LF, in the block or in `joined`; NULL for none */
     size_t data_len;
     struct buf joined;
+    bool irregular; /* clients may read the block otherwise, unless it goes through sse_rewrite() */
 };
 
 void sse_event_done(struct sse_event *event);
@@ -32,6 +33,5 @@ MUST_USE int sse_parse(const char *block, size_t len, struct sse_event *event);
 
 bool sse_event_is(const struct sse_event *event, const char *type);
 
-/* Appends the block with `data` in place of its own, or with none for NULL. Its other lines stay.
- */
+/* Appends the block as sse_parse() read it, with `data` in place of its own, or none for NULL. */
 void sse_rewrite(const char *block, size_t len, const char *data, size_t data_len, struct buf *out);
