@@ -165,6 +165,18 @@ def test_endpoint_on_another_origin_is_not_passed_on(daemon):
     assert daemon.api.get("/mcp/a/sse", headers=headers).body == b""
 
 
+@pytest.mark.parametrize("kind", ["event: endpoint", "event: endpoint\nevent: x\f"])
+def test_a_later_endpoint_stays_under_the_prefix_too(daemon, kind):
+    events = f"event: endpoint\ndata: /messages\n\n{kind}\ndata: /instances\n\n"
+    text = daemon.api.get("/mcp/a/sse", headers=script(EVENTS_HEAD + events)).text
+    assert event_data(text).split() == ["/mcp/a/messages", "/mcp/a/instances"]
+
+
+def test_a_compressed_stream_is_refused(daemon):
+    head = EVENTS_HEAD[:-2] + "Content-Encoding: identity\r\nContent-Encoding: gzip\r\n\r\n"
+    assert "compressed" in daemon.api.get("/mcp/a/sse", headers=script(head), expect=502).text
+
+
 def test_http_sse_session(daemon):
     with daemon.api.open("GET", "/mcp/a/sse") as stream:
         endpoint = event_data(read_event(stream))

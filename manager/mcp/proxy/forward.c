@@ -11,11 +11,9 @@ static void forward_free(struct forward *f)
     http_client_cancel(f->client);
     buf_done(&f->relay.block);
     TAILQ_REMOVE(&proxy->forwards, f, link);
-    if (f->endpoint)
-        map_remove(&proxy->endpoints, f->endpoint);
+    route_forget_endpoint(f);
     if (f->counted)
         instance_call_end(proxy->instance);
-    free(f->endpoint);
     free(f->redirect);
     free(f);
 }

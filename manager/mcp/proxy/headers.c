@@ -57,7 +57,7 @@ static const struct rule {
     RULE("strict-transport-security", OUTWARD),
 
     /* The other side must read the same bytes, method and path as the policy did. */
-    RULE("content-encoding", BOTH | GUARDED),
+    RULE("content-encoding", INWARD | GUARDED),
     RULE("content-type", INWARD | GUARDED),
     RULE("x-http-method", INWARD | GUARDED | PREFIX),
     RULE("x-method-override", INWARD | GUARDED),

@@ -42,9 +42,9 @@ struct relay {
     enum relay_mode mode;
     struct buf block; /* the message or event so far */
     struct sse_splitter splitter;
-    bool withhold; /* a block goes out only once it is complete and checked */
-    bool skipping; /* this block is too large or of no interest, and just passes */
-    bool await_endpoint;
+    bool withhold;     /* a block goes out only once it is complete and checked */
+    bool skipping;     /* this block is too large or of no interest, and just passes */
+    bool may_announce; /* the client may take it for HTTP+SSE, and obey its `endpoint` events */
 };
 
 struct forward {
@@ -80,6 +80,7 @@ bool route_divert(struct forward *f, const struct http_response *response);
 
 /* The HTTP+SSE stream that announced this request's URL, or NULL. */
 struct forward *route_find_stream(const struct forward *f);
+void route_forget_endpoint(struct forward *f);
 
 /* Takes a zeroed forward with `proxy`, `req` and its route set, and sends the request. */
 void forward_start(struct forward *f);

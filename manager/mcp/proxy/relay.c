@@ -1,8 +1,9 @@
 /* The body of a response.
  *
  * Bytes go to the client as they come, and a copy of each message is read on the side. Only two
- * things are withheld until they are complete: what may be the `endpoint` event of HTTP+SSE,
- * and, under a tool policy, every message, since any may list tools. */
+ * things are withheld until they are complete: the events of an HTTP+SSE stream, since any may
+ * tell the client where to post, and, under a tool policy, every message, since any may list
+ * tools. */
 #include "base/str.h"
 #include "manager/mcp/proxy/internal.h"
 #include "manager/mcp/proxy/rewrite.h"
@@ -32,8 +33,8 @@ static void begin_events(struct forward *f)
     bool opened_by_get = http->method == HTTP_METHOD_GET;
 
     f->relay.mode = RELAY_EVENTS;
-    f->relay.await_endpoint = opened_by_get && !http_header(http, "Mcp-Session-Id");
-    f->relay.withhold = f->guarded || f->relay.await_endpoint;
+    f->relay.may_announce = opened_by_get && !http_header(http, "Mcp-Session-Id");
+    f->relay.withhold = f->guarded || f->relay.may_announce;
     if (f->listening)
         calls_close(f, f->status < 300 ? AUDIT_OK : AUDIT_ERROR, NULL);
     if (opened_by_get || f->listening)
@@ -51,23 +52,31 @@ static void confine_page(struct http_request *http)
     http_add_header(http, "X-Content-Type-Options", "nosniff");
 }
 
+static bool is_encoded(const struct http_headers *headers)
+{
+    for (size_t i = 0; i < headers->count; i++)
+        if (http_field_is(&headers->fields[i], "Content-Encoding") &&
+            strcasecmp(headers->fields[i].value, "identity") != 0)
+            return true;
+    return false;
+}
+
 int relay_begin(struct forward *f, const struct http_response *response, struct error *err)
 {
     struct http_request *http = f->req->http;
     struct relay *relay = &f->relay;
     const char *type = http_headers_find(&response->headers, "Content-Type");
-    const char *coding = http_headers_find(&response->headers, "Content-Encoding");
-    bool readable = !coding || strcasecmp(coding, "identity") == 0;
+    bool readable = !is_encoded(&response->headers);
     bool json = http_media_type_is(type, json_type) && !strchr(type, ',');
+    /* The official clients look for the type anywhere in the header, and so must we. */
+    bool events = !json && type && strcasestr(type, events_type);
 
-    if (f->guarded && !readable)
+    if (!readable && (f->guarded || events))
         return error_say(err, EPROTO,
-                         "the server compressed its answer, unasked, so the tool "
-                         "policy cannot be applied to it");
+                         "the server compressed its answer, unasked, so it cannot be checked");
     headers_copy_response(f, response);
 
-    /* The official clients look for the type anywhere in the header, and so must we. */
-    if (!json && type && readable && strcasestr(type, events_type)) {
+    if (events) {
         begin_events(f);
         return 0;
     }
@@ -179,6 +188,8 @@ static int publish_endpoint(struct forward *f, const struct sse_event *event, st
     if (url->failed)
         return error_oom(err);
 
+    route_forget_endpoint(f);
+
     /* A server with a single session gives every stream the same endpoint: the newest has it. */
     struct forward *other = map_get(&proxy->endpoints, target.data);
     if (map_put(&proxy->endpoints, target.data, f) < 0)
@@ -199,11 +210,9 @@ static int take_event(struct forward *f, const char *block, size_t len, struct e
     if (sse_parse(block, len, &event) < 0)
         return error_oom(err);
 
-    if (event.data && relay->await_endpoint && sse_event_is(&event, "endpoint")) {
+    if (event.data && relay->may_announce && sse_event_is(&event, "endpoint")) {
         if (publish_endpoint(f, &event, &replacement, err) < 0)
             return error_code(err);
-        relay->await_endpoint = false;
-        relay->withhold = f->guarded;
         return send_rewritten(f, block, len, replacement.data, replacement.len, err);
     }
     if (event.data)

@@ -27,6 +27,13 @@ struct forward *route_find_stream(const struct forward *f)
     return target.failed ? NULL : map_get(&f->proxy->endpoints, buf_str(&target));
 }
 
+void route_forget_endpoint(struct forward *f)
+{
+    if (f->endpoint)
+        map_remove(&f->proxy->endpoints, f->endpoint);
+    free(take_ptr(f->endpoint));
+}
+
 bool route_choose(struct forward *f)
 {
     const struct proxy *proxy = f->proxy;
