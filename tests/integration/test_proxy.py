@@ -132,6 +132,18 @@ def test_location_is_rewritten(daemon, inner, outer):
     assert daemon.api.get("/mcp/a/dir/page", headers=headers).headers["Location"] == outer
 
 
+def test_only_a_page_may_be_redirected_to_another_origin(daemon):
+    def status(method, path, location=f"{daemon.url}/instances/a", **headers):
+        answer = f"HTTP/1.1 307 Go\r\nLocation: {location}\r\nContent-Length: 0\r\n\r\n"
+        return daemon.api.request(method, path, headers={**script(answer), **headers}).status
+
+    assert status("GET", "/mcp/a/page") == status("POST", "/mcp/a/mcp", "/other") == 307
+    for method, path in ("POST", "mcp"), ("DELETE", "mcp"), ("GET", "sse"), ("POST", "page"):
+        assert status(method, f"/mcp/a/{path}") == 502
+    token = {"X-Bulkhead-Authorization": f"Bearer {daemon.token}"}
+    assert status("GET", "/mcp/a/page", **token) == 502
+
+
 def test_oauth_challenge_leads_to_the_servers_metadata(daemon):
     known = "/.well-known/oauth-protected-resource"
     reply = daemon.api.post("/mcp/a/mcp", {}, expect=401, headers=script(

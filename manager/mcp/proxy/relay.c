@@ -61,6 +61,26 @@ static bool is_encoded(const struct http_headers *headers)
     return false;
 }
 
+/* A client repeats its request at the new address, with its body and headers: on another host that
+ * is past the policy and gives away a token, and on ours it is a call to the API in its name. Only
+ * a page, such as a login, may lead elsewhere. */
+static bool leads_astray(const struct forward *f, const struct http_response *response)
+{
+    const struct http_request *http = f->req->http;
+    bool page = !f->mcp && (http->method == HTTP_METHOD_GET || http->method == HTTP_METHOD_HEAD) &&
+                !http_header(http, API_TOKEN_HEADER) &&
+                !http_header(http, API_AGENTAREA_TOKEN_HEADER);
+
+    for (size_t i = 0; !page && response->status / 100 == 3 && i < response->headers.count; i++) {
+        const struct http_field *field = &response->headers.fields[i];
+        AUTO_BUF struct buf target = { 0 };
+        if (http_field_is(field, "Location") &&
+            rewrite_resolve(field->value, f->path, f->proxy->dialer.port, &target) < 0)
+            return true;
+    }
+    return false;
+}
+
 int relay_begin(struct forward *f, const struct http_response *response, struct error *err)
 {
     struct http_request *http = f->req->http;
@@ -74,6 +94,11 @@ int relay_begin(struct forward *f, const struct http_response *response, struct 
     if (!readable && (f->guarded || events))
         return error_say(err, EPROTO,
                          "the server compressed its answer, unasked, so it cannot be checked");
+    if (leads_astray(f, response))
+        return error_say(err, EPROTO,
+                         "the server redirected the request to another origin; it should use a "
+                         "path, or http://%s",
+                         f->proxy->host);
     headers_copy_response(f, response);
 
     if (events) {
