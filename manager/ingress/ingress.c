@@ -107,6 +107,8 @@ static void forward_metadata(struct instance *instance, struct api_request *req)
 {
     if (!instance->bridge && !await_start(instance, req, forward_metadata))
         return;
+    if (!policy_admit(instance, req))
+        return;
 
     if (instance->proxy)
         proxy_serve_metadata(instance, req);

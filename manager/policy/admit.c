@@ -40,7 +40,8 @@ static const char *find_contradiction(const struct http_headers *headers,
 {
     for (size_t i = 0; i < headers->count; i++) {
         const struct http_field *field = &headers->fields[i];
-        if (strncasecmp(field->name, "Mcp_", 4) == 0)
+        /* CGI and its heirs read either as a hyphen. */
+        if (strncasecmp(field->name, "Mcp_", 4) == 0 || strncasecmp(field->name, "Mcp.", 4) == 0)
             return field->name;
         if (http_field_is(field, "Mcp-Method") &&
             !scan_string_is(message->method_name, field->value))
@@ -202,8 +203,11 @@ bool policy_admit(struct instance *instance, struct api_request *req)
     unsigned max_depth = (unsigned)req->manager->settings.max_json_depth;
     struct span document;
 
-    if (!policy_applies(instance) || (http->body_len == 0 && http->method != HTTP_METHOD_POST))
+    if (!policy_applies(instance))
         return true;
+    if (http->body_len == 0 && http->method != HTTP_METHOD_POST)
+        return !find_contradiction(&http->headers, &(struct rpc_message){ 0 }) ||
+               refuse_body(instance, req, "a request with no body cannot name a method");
 
     int r = scan_document(http->body, http->body_len, max_depth, &document);
     if (r == -ELOOP)

@@ -73,6 +73,12 @@ def test_proxied_calls_are_matched_with_their_answers(module_daemon):
     ]
 
 
+def test_a_request_for_a_closed_path_is_recorded(module_daemon):
+    instance = module_daemon.create(http_spec(tools={"deny": ["delete"]}))
+    module_daemon.api.get(f"/mcp/{instance.id}/echo", expect=403)
+    assert [r["outcome"] for r in records(module_daemon, instance.id, count=1)] == ["denied"]
+
+
 def test_a_clients_text_cannot_forge_a_record_or_steer_a_terminal(module_daemon):
     instance = module_daemon.create(http_spec())
     name = 'x"}\n{"outcome":"forged"}\x1b[2J\x9b'

@@ -112,12 +112,22 @@ def test_no_spelling_gets_a_call_past(guarded, body):
     {"Mcp-Name": "delete"},
     {"Mcp-Name": f"=?base64?{base64.b64encode(b'delete').decode()}?="},
     {"Mcp_Name": "delete"},
+    {"Mcp.Name": "delete"},
     {"Mcp-Method": "ping"},
 ])
 def test_a_header_may_not_contradict_the_body(guarded, headers):
     reply = post(guarded, READ, **headers)
     assert (reply.status, reply.json["error"]["code"]) == (400, -32020)
     assert "error" in post(guarded, DELETE, **{"Mcp-Name": "read_file"}).json
+
+
+def test_a_call_cannot_ride_on_a_get(daemon, proxied):
+    echo = {"X-Echo": "1"}
+    named = {**echo, "Mcp-Method": "tools/call", "Mcp-Name": "delete"}
+    for path in proxied.path, f"/.well-known/oauth-protected-resource/mcp/{proxied.id}":
+        assert daemon.api.get(path, headers=echo).json["method"] == "GET"
+        assert "error" in daemon.api.get(path, headers=echo, body=DELETE.encode()).json
+        daemon.api.get(path, headers=named, expect=400)
 
 
 def test_the_server_reads_the_body_as_the_policy_did(proxied):

@@ -65,10 +65,10 @@ static const struct rule {
     RULE("x-rewrite-url", INWARD | GUARDED),
 };
 
-/* CGI and WSGI servers cannot tell an underscore from a hyphen. */
+/* CGI and WSGI servers cannot tell an underscore from a hyphen, nor PHP a dot. */
 static char fold(char c)
 {
-    return c == '_' ? '-' : (char)(c | 0x20);
+    return c == '_' || c == '.' ? '-' : (char)(c | 0x20);
 }
 
 static bool rule_matches(const struct rule *rule, const struct http_field *field)

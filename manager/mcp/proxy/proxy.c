@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "manager/mcp/proxy/internal.h"
+#include "manager/mcp/rpc.h"
 #include "manager/policy/policy.h"
 
 #include <event2/event.h>
@@ -169,11 +170,14 @@ void proxy_serve(struct instance *instance, struct api_request *req)
     if (!f)
         return;
 
-    if (route_choose(f))
-        forward_start(take_ptr(f));
-    else
+    if (!route_choose(f)) {
+        audit_call_end(audit_call_begin(req, instance, &(struct rpc_message){ 0 }), AUDIT_DENIED,
+                       NULL, 0);
         api_reply_error(req, 403, "path_closed",
                         "this instance has a tool policy, so only its MCP endpoints are served");
+        return;
+    }
+    forward_start(take_ptr(f));
 }
 
 void proxy_serve_metadata(struct instance *instance, struct api_request *req)
