@@ -74,15 +74,14 @@ static void judge_call(struct instance *instance, const struct rpc_message *mess
 {
     const struct spec_tools *tools = &instance->spec.tools;
     char name[TOOL_NAME_MAX + 1];
+    const char *why;
 
     if (scan_string_copy(message->name, name, sizeof(name)) <= 0)
         deny(verdict, RPC_INVALID_PARAMS, "params.name must be a tool's name");
     else if (!rules_allow(tools, name))
         deny(verdict, RPC_INVALID_PARAMS, "the tool policy does not allow \"%s\"", name);
-    else if (tools->pin && !pins_allow_call(instance, name))
-        deny(verdict, RPC_INVALID_PARAMS,
-             "the tool policy withholds \"%s\": it is new or has changed, and needs approval",
-             name);
+    else if (tools->pin && (why = pins_refuse_call(instance, name)))
+        deny(verdict, RPC_INVALID_PARAMS, "the tool policy withholds \"%s\": %s", name, why);
 }
 
 static void judge(struct instance *instance, const struct http_request *http, struct span value,

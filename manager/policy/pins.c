@@ -196,15 +196,16 @@ bool pins_observe(struct instance *instance, struct pins *pins, const char *name
     return first_sight;
 }
 
-bool pins_allow_call(const struct instance *instance, const char *name)
+const char *pins_refuse_call(const struct instance *instance, const char *name)
 {
-    /* Before the first list there is no definition that could have changed. */
     const struct pins *pins = pins_find(instance);
-    if (!pins)
-        return true;
+    const struct pin *pin = pins ? map_get(&pins->tools, name) : NULL;
 
-    const struct pin *pin = map_get(&pins->tools, name);
-    return pin ? pin->approved && !pin->pending && !pin->unreadable : is_trusting(pins);
+    if (!pin)
+        return "it is not pinned yet; list the tools first, as `bulkhead tools` does";
+    if (pin->unreadable)
+        return "its definition cannot be pinned; `bulkhead logs` says why";
+    return pin->approved && !pin->pending ? NULL : "it is new or has changed, and needs approval";
 }
 
 void pins_approve(struct pins *pins, struct pin *pin, char *definition)

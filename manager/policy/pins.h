@@ -1,8 +1,8 @@
 /* Pinned tool definitions: what each tool looked like when it was first seen, or last approved.
  *
- * The first list that a server gives is trusted. After it, a tool that differs or is new is
- * pending: withheld from lists and calls until someone approves it. Definitions are kept whole,
- * in a canonical form, so that the difference can be shown. */
+ * Only a pinned tool can be called. The first list that a server gives is trusted. After it, a
+ * tool that differs or is new is pending: withheld until someone approves it. Definitions are
+ * kept whole, in a canonical form, so that the difference can be shown. */
 #pragma once
 
 #include "base/map.h"
@@ -43,7 +43,8 @@ bool pins_observe(struct instance *instance, struct pins *pins, const char *name
                   struct span definition);
 void pins_end(struct pins *pins, bool last_page);
 
-bool pins_allow_call(const struct instance *instance, const char *name);
+/* Why the tool may not be called, or NULL if it may. */
+const char *pins_refuse_call(const struct instance *instance, const char *name);
 
 /* Makes `definition` the approved one, in memory. Takes it over. */
 void pins_approve(struct pins *pins, struct pin *pin, char *definition);
