@@ -62,7 +62,7 @@ DEFINE_CLEANUP(struct approval *, approval_free)
 static void apply(struct approval *approval)
 {
     struct instance *instance = approval->instance;
-    struct pins *pins = instance->state == INSTANCE_DELETED ? NULL : pins_find(instance);
+    struct pins *pins = pins_find(instance);
 
     for (size_t i = 0; pins && i < approval->names.len; i++) {
         const char *name = approval->names.items[i];
@@ -74,6 +74,8 @@ static void apply(struct approval *approval)
         instance_logf(instance, "the tool \"%s\" was approved by %s", name,
                       approval->req->caller.name);
     }
+    /* A list may have had the older state stored meanwhile. */
+    pins_save(instance);
 }
 
 static void on_stored(int result, const struct error *err, void *arg)
@@ -125,11 +127,8 @@ static int submit(struct approval *approval, const cJSON *tools, struct error *e
 
     struct store_batch *batch = store_batch_new();
     for (size_t i = 0; i < approval->names.len; i++)
-        store_batch_add(batch,
-                        "UPDATE tool_pins SET approved = ?1, pending = nullif(pending, ?1) "
-                        "WHERE instance_id = ?2 AND tool = ?3",
-                        STORE_TEXT(approval->definitions.items[i]), STORE_TEXT(instance->id),
-                        STORE_TEXT(approval->names.items[i]));
+        pins_add_row(batch, instance, approval->names.items[i], approval->definitions.items[i],
+                     NULL);
     return store_commit(instance->manager->store, batch, on_stored, approval, err);
 }
 

@@ -15,6 +15,7 @@ enum {
     DEFINITION_BYTES_MAX = 256 * KIB,
     /* A server must not keep its first list open for ever by always promising another page. */
     TRUST_MS = 60000,
+    QUIET_MS = 10000,
 };
 
 /* A row with this name, which no tool can have, records that even an empty first list was seen. */
@@ -86,24 +87,87 @@ int pins_load(struct manager *manager, struct error *err)
                       load_row, manager->policies, err);
 }
 
-static void save(const struct instance *instance, const char *name, const struct pin *pin)
-{
-    struct store_batch *batch = store_batch_new();
-    struct error err;
-
-    store_batch_add(batch,
-                    "INSERT OR REPLACE INTO tool_pins (instance_id, tool, approved, pending) "
-                    "VALUES (?, ?, ?, ?)",
-                    STORE_TEXT(instance->id), STORE_TEXT(name), STORE_TEXT(pin->approved),
-                    STORE_TEXT(pin->pending));
-    if (store_commit(instance->manager->store, batch, NULL, NULL, &err) < 0)
-        log_write(LOG_LEVEL_ERROR, instance->workspace->id, instance->id,
-                  "store the pin of tool \"%s\": %s", name, err.text);
-}
-
 struct pins *pins_find(const struct instance *instance)
 {
-    return map_get(&instance->manager->policies->instances, instance->id);
+    /* A deleted instance's id may already be another's. */
+    return instance->state == INSTANCE_DELETED
+               ? NULL
+               : map_get(&instance->manager->policies->instances, instance->id);
+}
+
+void pins_add_row(struct store_batch *batch, const struct instance *instance, const char *name,
+                  const char *approved, const char *pending)
+{
+    /* By the key, so that no row follows the instance's own deletion. */
+    store_batch_add(batch,
+                    "INSERT OR REPLACE INTO tool_pins (instance_id, tool, approved, pending) "
+                    "SELECT id, ?, ?, ? FROM instances WHERE key = ?",
+                    STORE_TEXT(name), STORE_TEXT(approved), STORE_TEXT(pending),
+                    STORE_TEXT(instance->key));
+}
+
+struct saving {
+    const struct instance *instance;
+    struct store_batch *batch;
+};
+
+static void add_if_unsaved(const char *name, void *value, void *arg)
+{
+    const struct saving *saving = arg;
+    struct pin *pin = value;
+
+    if (pin->unsaved)
+        pins_add_row(saving->batch, saving->instance, name, pin->approved, pin->pending);
+    pin->unsaved = false;
+}
+
+static void mark_unsaved(UNUSED const char *name, void *value, UNUSED void *arg)
+{
+    struct pin *pin = value;
+    pin->unsaved = true;
+}
+
+/* The next list tries again. */
+static void note_failure(struct instance *instance, struct pins *pins, const struct error *err)
+{
+    instance_logf(instance, "store the tool pins: %s", err->text);
+    map_each(&pins->tools, mark_unsaved, NULL);
+    pins->unsaved = true;
+    pins->saving = false;
+}
+
+static void on_saved(int result, const struct error *err, void *arg)
+{
+    struct instance *instance = arg;
+    struct pins *pins = pins_find(instance);
+
+    if (pins && result < 0) {
+        note_failure(instance, pins, err);
+    } else if (pins) {
+        pins->saving = false;
+        pins_save(instance);
+    }
+    instance_unref(instance);
+}
+
+/* One batch at a time, or a server that keeps changing its tools would fill everyone's queue. */
+void pins_save(struct instance *instance)
+{
+    struct pins *pins = pins_find(instance);
+    struct error err;
+
+    if (!pins || !pins->unsaved || pins->saving)
+        return;
+
+    struct saving saving = { instance, store_batch_new() };
+    pins_add_row(saving.batch, instance, seen_marker, NULL, NULL);
+    map_each(&pins->tools, add_if_unsaved, &saving);
+    pins->unsaved = false;
+    pins->saving = true;
+    if (store_commit(instance->manager->store, saving.batch, on_saved, instance, &err) < 0)
+        note_failure(instance, pins, &err);
+    else
+        instance_ref(instance);
 }
 
 struct pins *pins_begin(struct instance *instance)
@@ -115,15 +179,16 @@ struct pins *pins_begin(struct instance *instance)
     pins = obtain(&instance->manager->policies->instances, instance->id, sizeof(*pins));
     if (pins) {
         pins->trusting_until_ms = clock_now_ms() + TRUST_MS;
-        save(instance, seen_marker, &(struct pin){ 0 });
+        pins->unsaved = true;
     }
     return pins;
 }
 
-void pins_end(struct pins *pins, bool last_page)
+void pins_end(struct instance *instance, struct pins *pins, bool last_page)
 {
     if (last_page)
         pins->trusting_until_ms = 0;
+    pins_save(instance);
 }
 
 static bool is_trusting(const struct pins *pins)
@@ -145,9 +210,12 @@ static char *canonical(struct span definition, size_t max_depth)
     return cJSON_PrintUnformatted(json);
 }
 
-static void report(struct instance *instance, const char *name, const char *what)
+static void report(struct instance *instance, struct pins *pins, const char *name, const char *what)
 {
     instance_logf(instance, "the tool \"%s\" %s", name, what);
+    if (clock_now_ms() < pins->quiet_until_ms)
+        return;
+    pins->quiet_until_ms = clock_now_ms() + QUIET_MS;
     log_write(LOG_LEVEL_WARN, instance->workspace->id, instance->id, "the tool \"%s\" %s", name,
               what);
 }
@@ -168,19 +236,21 @@ bool pins_observe(struct instance *instance, struct pins *pins, const char *name
         pin->unreadable = false;
         if (pin->pending) {
             replace(pins, &pin->pending, NULL);
-            save(instance, name, pin);
+            pin->unsaved = pins->unsaved = true;
         }
         return true;
     }
-    if (text && pin && streq(text, pin->pending))
+    if (text && pin && streq(text, pin->pending)) {
+        pin->unreadable = false;
         return false;
+    }
 
     bool first_sight = !pin && is_trusting(pins);
     if (!has_room(pins, pin, text) || !(pin = obtain(&pins->tools, name, sizeof(*pin)))) {
         if (pin)
             pin->unreadable = true;
         if (!pins->full)
-            report(instance, name,
+            report(instance, pins, name,
                    "is withheld: its definition is ambiguous JSON, or past the limits for pins "
                    "(256 KiB each; 2048 tools and 8 MiB in all)");
         pins->full = true;
@@ -188,9 +258,10 @@ bool pins_observe(struct instance *instance, struct pins *pins, const char *name
     }
 
     replace(pins, first_sight ? &pin->approved : &pin->pending, take_ptr(text));
-    save(instance, name, pin);
+    pin->unsaved = pins->unsaved = true;
+    pin->unreadable = false;
     if (!first_sight)
-        report(instance, name,
+        report(instance, pins, name,
                pin->approved ? "has changed, and is withheld until `bulkhead approve`"
                              : "is new, and is withheld until `bulkhead approve`");
     return first_sight;
@@ -214,6 +285,7 @@ void pins_approve(struct pins *pins, struct pin *pin, char *definition)
         replace(pins, &pin->pending, NULL);
     replace(pins, &pin->approved, definition);
     pin->unreadable = false;
+    pin->unsaved = pins->unsaved = true;
 }
 
 void pins_hash(const char *definition, char hash[PIN_HASH_SIZE])

@@ -46,7 +46,7 @@ static int filter_tools(struct instance *instance, struct span tools, bool last_
     }
     buf_add_char(out, ']');
     if (pins)
-        pins_end(pins, last_page);
+        pins_end(instance, pins, last_page);
     return out->failed ? -ENOMEM : withheld;
 }
 

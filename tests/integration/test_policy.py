@@ -271,6 +271,18 @@ def test_the_first_list_may_have_pages(daemon):
     assert offer(instance, tool("late")) == []
 
 
+def test_a_server_that_keeps_changing_floods_neither_log_nor_store(daemon):
+    instance = daemon.create(http_spec(tools={"pin": True}))
+    offer(instance, tool("flapping"))
+    lists = (json.dumps({"result": {"tools": [tool("flapping", text)]}}) for text in "ab")
+    events = "".join(f"data: {text}\n\n" for text in lists)
+    post(instance, json.dumps(message("ping")), **script(EVENTS_HEAD, {"repeat": [events, 500]}))
+
+    daemon.reload()
+    assert pins(instance)["flapping"]["pending"]["definition"]["description"] == "b"
+    assert 1 <= daemon.log().count("flapping") < 10
+
+
 def test_pins_outlive_the_daemon_but_not_their_instance(make_daemon):
     daemon = make_daemon()
     instance = daemon.create(http_spec(tools={"pin": True}), id="a")
