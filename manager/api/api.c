@@ -127,7 +127,7 @@ int api_start(struct manager *manager, struct error *err)
     caps_init(api, manager);
 
     api->server = http_server_new(manager->base, &limits, &hooks, manager);
-    int r = api->server ? 0 : error_oom(err);
+    int r = api->server ? sign_load_key(manager, err) : error_oom(err);
     if (r == 0 && settings->tls_cert)
         r = tls_context_new(settings->tls_cert, settings->tls_key, &api->tls, err);
     if (r < 0)

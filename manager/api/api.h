@@ -112,6 +112,12 @@ void api_add_base_path(const struct api_request *req, struct buf *out);
 /* Appends the base path, and the request's path up to `rest`: "/mcp/<slug>". */
 void api_add_prefix(const struct api_request *req, struct buf *out);
 
+/* Writes hex digits that only this daemon can make, and that differ for each caller and text.
+ * Returns 0 or -ENOMEM. */
+#define API_SIGNATURE_LENGTH 32
+MUST_USE int api_sign(const struct api_request *req, const char *text, size_t len,
+                      char signature[API_SIGNATURE_LENGTH + 1]);
+
 /* Cuts off the open requests of a token that was revoked. */
 void api_disconnect_token(struct manager *manager, const char *token_id);
 

@@ -18,6 +18,7 @@ struct api {
     struct tenant **tenants; /* by slot; each is made on first use, and stays */
     size_t tenant_count;
     struct http_budget admin_budget;
+    unsigned char key[32]; /* for api_sign() */
 };
 
 /* Lives as long as a connection, and serves each of its requests in turn. */
@@ -45,6 +46,8 @@ void auth_forget(struct api_context *context);
 
 /* Checks Host and Origin, and sees to CORS. Returns false once it has answered. */
 bool cors_admit(struct api_request *req);
+
+MUST_USE int sign_load_key(struct manager *manager, struct error *err);
 
 void caps_init(struct api *api, const struct manager *manager);
 void caps_release(struct api_context *context);

@@ -1,2 +1,11 @@
-manager_sources += files('api.c', 'auth.c', 'caps.c', 'cors.c', 'origin.c', 'reply.c', 'router.c')
+manager_sources += files(
+  'api.c',
+  'auth.c',
+  'caps.c',
+  'cors.c',
+  'origin.c',
+  'reply.c',
+  'router.c',
+  'sign.c',
+)
 unit_tests += 'routing'

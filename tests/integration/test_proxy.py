@@ -279,6 +279,31 @@ def test_another_workspaces_token_finds_no_server(daemon):
     daemon.api.with_token(new_token(daemon, "stranger")).get("/mcp/a/echo", expect=404)
 
 
+def test_a_session_belongs_to_the_token_that_opened_it(daemon):
+    owner, other = (daemon.api.with_token(new_token(daemon, "default")) for _ in "ab")
+    opening = script("HTTP/1.1 200 OK\r\nMcp-Session-Id: s\r\nContent-Length: 0\r\n\r\n")
+    session = owner.post("/mcp/a/mcp", {}, headers=opening).headers["Mcp-Session-Id"]
+    daemon.reload()
+
+    echo = owner.get("/mcp/a/echo", headers={"Mcp-Session-Id": session}, expect=200)
+    assert seen_headers(echo)["mcp-session-id"] == "s"
+    for name in "Mcp-Session-Id", "mcp_session_id":
+        for value in session, "s", "":
+            other.get("/mcp/a/echo", headers={name: value}, expect=404)
+    owner.get("/mcp/a/echo", headers={"Mcp-Session-Id": "t" + session[1:]}, expect=404)
+
+
+def test_an_http_sse_session_belongs_to_its_token_too(daemon):
+    owner, other = (daemon.api.with_token(new_token(daemon, "default")) for _ in "ab")
+    with owner.open("GET", "/mcp/a/sse") as stream:
+        endpoint = event_data(read_event(stream))
+        for url in endpoint, endpoint + "&x", endpoint.replace("messages", "Messages/"):
+            assert other.post(url, message("ping", id=1)).json["error"] == "session_not_found"
+        other.post("/mcp/a/mcp", message("ping"), expect=200)
+        owner.post(endpoint, message("ping", id=2), expect=202)
+        assert json.loads(event_data(read_event(stream)))["id"] == 2
+
+
 def test_an_open_stream_does_not_keep_it_awake_and_a_call_wakes_it(daemon):
     instance = daemon.create(http_spec(idle_timeout="1s"))
     with daemon.api.open("GET", f"/mcp/{instance.id}/sse") as stream:

@@ -81,6 +81,12 @@ static bool rule_matches(const struct rule *rule, const struct http_field *field
     return true;
 }
 
+bool headers_names_session(const struct http_field *field)
+{
+    static const struct rule session = RULE("mcp-session-id", 0);
+    return rule_matches(&session, field);
+}
+
 static bool passes(const struct forward *f, const struct http_field *field, unsigned direction,
                    const char *connection)
 {
@@ -115,7 +121,8 @@ void headers_write_request(const struct forward *f, struct buf *out)
         buf_add(out, "\r\n", 2);
         buf_add(out, field->name, field->name_len);
         buf_add(out, ": ", 2);
-        buf_add(out, field->value, field->value_len);
+        buf_add(out, field->value,
+                headers_names_session(field) ? session_id_len(f, field) : field->value_len);
     }
 
     if (f->guarded && http->body_len > 0)
@@ -189,6 +196,8 @@ void headers_copy_response(const struct forward *f, const struct http_response *
             copy_location(f, field);
         else if (http_field_is(field, "WWW-Authenticate"))
             copy_challenge(f, field);
+        else if (headers_names_session(field))
+            session_add_id(f, field);
         else
             http_add_field(f->req->http, field);
     }

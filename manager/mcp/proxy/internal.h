@@ -4,6 +4,7 @@
  *     route.c    which of the server's paths a request goes to
  *     forward.c  one request and its response, from start to end
  *     headers.c  which headers pass, in each direction
+ *     session.c  whose each of the server's sessions is
  *     relay.c    the response's body: events and messages
  *     calls.c    the JSON-RPC calls that wait for an answer */
 #pragma once
@@ -93,6 +94,18 @@ void headers_write_request(const struct forward *f, struct buf *out);
 
 /* Adds the server's headers to our response, all but Content-Type and the framing. */
 void headers_copy_response(const struct forward *f, const struct http_response *response);
+
+/* Whether a server could take the header for Mcp-Session-Id. */
+bool headers_names_session(const struct http_field *field);
+
+/* Whether every session that the request names, by header or by URL, is its caller's. */
+bool session_is_callers(const struct forward *f);
+
+/* How much of a request's session header, which has passed that check, is the server's own id. */
+size_t session_id_len(const struct forward *f, const struct http_field *field);
+
+/* Adds the server's session header to our response. */
+void session_add_id(const struct forward *f, const struct http_field *field);
 
 /* These return 0, or a negative errno with err filled. relay_end() leaves the stream open. */
 MUST_USE int relay_begin(struct forward *f, const struct http_response *response,

@@ -7,6 +7,7 @@ manager_sources += files(
   'relay.c',
   'rewrite.c',
   'route.c',
+  'session.c',
   'sse.c',
 )
 unit_tests += 'proxy'

@@ -153,7 +153,7 @@ static struct forward *forward_new(struct instance *instance, struct api_request
         return NULL;
     }
 
-    struct forward *f = malloc(sizeof(*f));
+    AUTO_FREE struct forward *f = malloc(sizeof(*f));
     if (!f) {
         api_reply_json(req, 500, NULL);
         return NULL;
@@ -161,7 +161,12 @@ static struct forward *forward_new(struct instance *instance, struct api_request
     *f = (struct forward){ .proxy = instance->proxy,
                            .req = req,
                            .guarded = policy_applies(instance) };
-    return f;
+    if (!session_is_callers(f)) {
+        api_reply_error(req, 404, "session_not_found",
+                        "this token has no such session; start a new one");
+        return NULL;
+    }
+    return take_ptr(f);
 }
 
 void proxy_serve(struct instance *instance, struct api_request *req)
