@@ -10,6 +10,8 @@
 #define OVERHEAD_BYTES (16 * MIB)
 #define OVERHEAD_BYTES_PER_ENTRY (16 * KIB)
 
+#define BLOCK_BYTES 512
+
 DEFINE_CLEANUP(struct archive *, archive_read_free)
 
 struct input {
@@ -17,11 +19,13 @@ struct input {
     void *userdata;
     const struct tally *tally;
     uint64_t bytes;
+    bool ended;
     struct error err;
 };
 
 static la_ssize_t input_read(struct archive *archive UNUSED, void *userdata, const void **ret_data)
 {
+    static const char zeros[BLOCK_BYTES];
     struct input *input = userdata;
     const struct tally *tally = input->tally;
 
@@ -29,12 +33,26 @@ static la_ssize_t input_read(struct archive *archive UNUSED, void *userdata, con
         error_format(&input->err, EFBIG, false, "the archive has too much padding or metadata");
     if (input->err.code)
         return ARCHIVE_FATAL;
+    if (input->ended)
+        return 0;
 
     ssize_t n = input->read_more(input->userdata, ret_data, &input->err);
     if (n < 0)
         return ARCHIVE_FATAL;
     input->bytes += (uint64_t)n;
-    return n;
+    if (n > 0)
+        return n;
+
+    /* `umoci insert` stops at the last file's last byte, and Docker accepts that. */
+    input->ended = true;
+    *ret_data = zeros;
+    return (la_ssize_t)(-input->bytes % BLOCK_BYTES);
+}
+
+/* The zeros that complete the last block must not pass for a header or for contents. */
+static int check_present(const struct input *input, uint64_t end, struct error *err)
+{
+    return end > input->bytes ? error_say(err, EBADMSG, "the archive is truncated") : 0;
 }
 
 static int archive_failed(struct archive *archive, const struct input *input, struct error *err)
@@ -51,7 +69,7 @@ static int write_contents(struct archive *archive, const struct input *input,
                           const struct tree_entry *entry, int fd, struct error *err)
 {
     const struct timespec times[2] = { entry->mtime, entry->mtime };
-    uint64_t position = 0;
+    uint64_t position = 0, end = (uint64_t)archive_filter_bytes(archive, 0);
 
     for (;;) {
         const void *data;
@@ -63,6 +81,9 @@ static int write_contents(struct archive *archive, const struct input *input,
             break;
         if (r != ARCHIVE_OK)
             return archive_failed(archive, input, err);
+        end += n;
+        if (check_present(input, end, err) < 0)
+            return error_code(err);
         if ((uint64_t)offset > entry->size || n > entry->size - (uint64_t)offset)
             return error_say(err, EBADMSG, "the file has more data than its size allows");
         if ((uint64_t)offset != position && lseek(fd, offset, SEEK_SET) < 0)
@@ -109,7 +130,8 @@ static int add_entry(struct archive *archive, struct archive_entry *header,
 
     if (!entry.name)
         return error_say(err, EBADMSG, "an entry has no name");
-    if (tree_add(tree, &entry, &fd, err) < 0)
+    if (check_present(input, (uint64_t)archive_filter_bytes(archive, 0), err) < 0 ||
+        tree_add(tree, &entry, &fd, err) < 0)
         return error_wrap(err, "%.300s", entry.name);
     if (fd < 0 || write_contents(archive, input, &entry, fd, err) == 0)
         return 0;

@@ -209,7 +209,7 @@ def test_every_compression_and_tar_dialect(module_daemon, scratch):
         Layer(tar=frames, compression="zstd", blob=skippable + oci.compress(frames[:700], "zstd")
               + oci.compress(frames[700:], "zstd") + skippable),
         Layer(tar=oci.make_tar([file(f"{LONG}/gnu", "gg")], tarfile.GNU_FORMAT)),
-        Layer(tar=oci.make_tar([file("unended", "uuu")])[:1024]),
+        Layer(tar=oci.make_tar([file("unended", "uuu")])[:515]),
         Layer(tar=subprocess.check_output(["tar", "cS", "-C", scratch, "sparse"])),
         Layer(tar=b""),
         mislabelled,
@@ -359,6 +359,8 @@ def test_damage_is_named_even_where_the_digests_agree_with_it(module_daemon):
     zstd = oci.compress(good.tar, "zstd")
     for layer, message in (
         (Layer(tar=good.tar[:50_000]), "archive is truncated"),
+        (Layer(tar=good.tar[:512 + 99_999]), "archive is truncated"),
+        (Layer(tar=oci.make_tar([file("empty")])[:500]), "archive is truncated"),
         (Layer(tar=good.tar, blob=good.blob[:-4]), "compressed data is truncated"),
         (Layer(tar=good.tar, blob=zstd[:-9]), "compressed data is truncated"),
         (Layer(tar=good.tar, blob=good.blob[:-8] + bytes(8)), "gzip data is damaged"),
