@@ -2,12 +2,13 @@
  * waits for a disk or a registry. It leaves all that a tenant wrote to a confined worker, and
  * itself only moves directories into and out of the store. */
 #include "base/clock.h"
-#include "base/fd.h"
+#include "base/file.h"
 #include "base/log.h"
 #include "base/str.h"
 #include "runtime/image/staging.h"
 #include "runtime/image/worker.h"
 
+#include <sched.h>
 #include <signal.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
@@ -138,6 +139,16 @@ static int run(struct fetcher *f, struct error *err)
     return f->job.kind == FETCH_KIND_IMPORT ? store_once(f, err) : remove_images(f, err);
 }
 
+/* A large pull should not cut in on calls, and is the first to go when memory runs out. Neither is
+ * needed for safety. */
+static void yield_to_others(void)
+{
+    struct error ignored;
+
+    sched_setscheduler(0, SCHED_BATCH, &(struct sched_param){ 0 });
+    int r UNUSED = file_write(AT_FDCWD, "/proc/self/oom_score_adj", "1000", &ignored);
+}
+
 static void prepare_process(void)
 {
     struct rlimit files;
@@ -166,6 +177,7 @@ int main(void)
     struct error err = { 0 };
 
     prepare_process();
+    yield_to_others();
     if (msg_recv(FETCH_FD, &order) <= 0) {
         log_error("this program is started by `bulkhead serve`, and is of no use alone");
         return EXIT_FAILURE;

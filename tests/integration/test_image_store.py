@@ -260,17 +260,49 @@ def test_kill_9_at_each_step_of_publishing(make_daemon, mock):
         assert_recovers(daemon, reference, seed)
 
 
-def test_a_client_that_leaves_cancels_its_pull(make_daemon, mock):
+@pytest.mark.parametrize("interruption", ["client leaves", "daemon stops"])
+def test_an_interrupted_pull_leaves_nothing(make_daemon, mock, interruption):
     layer, release = Layer(file("f", random.Random(0).randbytes(500_000))), threading.Event()
     mock.hook = lambda request: request.path.endswith(layer.digest) and Reply(
         200, layer.blob, cut=400_000, then=lambda: release.wait(TIMEOUT))
-    daemon = make_daemon(BULKHEAD_INSECURE_REGISTRIES=mock.host)
+    daemon = make_daemon(BULKHEAD_INSECURE_REGISTRIES=mock.host, SHUTDOWN_TIMEOUT="1s")
     body = {"reference": mock.push("app", Image(layer)), "progress": True}
     with daemon.api.open("POST", "/images/pull", body):
         wait_for(lambda: list(daemon.state.glob("images/tmp/*/*/f")), "unpacking to begin")
+        if interruption == "daemon stops":
+            daemon.stop()
     wait_idle(daemon)
     assert store(daemon) == EMPTY
     release.set()
+
+
+def test_an_import_ends_when_its_command_is_killed(daemon):
+    address = {"BULKHEAD_SOCKET": daemon.socket}
+    with Process([BULKHEAD, "image", "import", "-", "x"], address, stdin=subprocess.PIPE) as cli:
+        wait_for(lambda: len(daemon.pids("fetcher")) == 2, "the worker to wait for its input")
+        cli.stop(signal.SIGKILL)
+        wait_idle(daemon)
+        cli.popen.stdin.close()
+    assert store(daemon) == EMPTY
+
+
+def test_pulls_beyond_a_workspaces_share_wait_and_hold_up_no_other(make_daemon, mock):
+    release = threading.Event()
+    mock.hook = lambda request: "/slow" in request.path and release.wait(TIMEOUT) and None
+    daemon = make_daemon(BULKHEAD_INSECURE_REGISTRIES=mock.host)
+    image = Image(Layer(file("f")))
+    streams = [
+        daemon.api.open("POST", "/images/pull", {
+            "reference": mock.push(f"slow{i}", image), "workspace_id": "busy", "progress": True})
+        for i in range(5)
+    ]
+    wait_for(lambda: len(mock.requests) >= 3, "the first three to begin")
+    pulled(daemon, mock.push("quick", image), workspace_id="other")
+    assert len([request for request in mock.requests if "/slow" in request.path]) == 3
+
+    streams.pop().close()
+    release.set()
+    assert all("digest" in json.loads(stream.readlines()[-1]) for stream in streams)
 
 
 def test_a_full_disk_is_named_and_leaves_nothing(make_daemon, scratch):
