@@ -28,7 +28,8 @@ struct launcher_config {
     unsigned shutdown_timeout_ms;
 };
 
-/* Serves until SIGTERM or SIGINT, then stops the manager, which stops the instances. SIGHUP
+/* Serves until SIGTERM or SIGINT, then stops the manager, which stops the instances; a
+ * second SIGINT kills them at once. SIGHUP
  * replaces the manager and leaves the sandboxes running. The manager inherits this environment.
  *
  * The caller must be an ordinary user with one thread; the fds stay the caller's. Returns the exit

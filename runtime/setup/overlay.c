@@ -5,6 +5,8 @@
 #include "runtime/files.h"
 #include "runtime/setup/mount.h"
 
+#include <sys/statvfs.h>
+
 /* An image's layers, a package, two generated layers, and the upper and work directories. */
 enum {
     DIRECTORIES_MAX = SANDBOX_LAYERS_MAX + 5
@@ -67,9 +69,14 @@ static int add_upper(struct options *options, const struct root *root, struct er
     if (dir_fd < 0)
         return dir_fd;
     if ((mkdirat(dir_fd, "upper", 0755) < 0 && errno != EEXIST) ||
-        (mkdirat(dir_fd, "work", 0700) < 0 && errno != EEXIST) ||
-        fchownat(dir_fd, "upper", id, id, AT_SYMLINK_NOFOLLOW) < 0)
+        (mkdirat(dir_fd, "work", 0700) < 0 && errno != EEXIST))
         return error_set(err, errno, "create the instance's directories");
+    if (fchownat(dir_fd, "upper", id, id, AT_SYMLINK_NOFOLLOW) < 0) {
+        if (error_set(err, errno, "give %s to its workspace", path) != -EPERM)
+            return error_code(err);
+        return error_hint(err,
+                          "put back the account's earlier ranges in /etc/subuid and /etc/subgid");
+    }
 
     if (add_directory(options, ",upperdir=", dir_fd, "upper", err) < 0)
         return error_code(err);
@@ -79,6 +86,7 @@ static int add_upper(struct options *options, const struct root *root, struct er
 int overlay_mount(struct root *root, struct error *err)
 {
     CLEANUP(options_done) struct options options = { 0 };
+    struct statvfs fs;
 
     if (add_lower(&options, root, err) < 0 || add_upper(&options, root, err) < 0)
         return error_code(err);
@@ -100,5 +108,12 @@ int overlay_mount(struct root *root, struct error *err)
         return r == -ENOSPC ? r : userns_explain_denial(err);
     }
     root->fd = openat(root->stage_fd, STAGE_ROOT, O_PATH | O_DIRECTORY | O_CLOEXEC);
-    return root->fd < 0 ? error_set(err, errno, "open the root") : 0;
+    if (root->fd < 0 || fstatvfs(root->fd, &fs) < 0)
+        return error_set(err, errno, "open the root");
+
+    /* The kernel settles for that when it cannot create its work directory. */
+    if (fs.f_flag & ST_RDONLY)
+        return error_say(err, EROFS, "the root cannot be made writable; free some space in %s",
+                         root->setup->state_dir);
+    return 0;
 }

@@ -1,6 +1,7 @@
 """The launcher: process trees, crashes and reloads, shutdown, the pool, and what is left behind."""
 
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -110,19 +111,31 @@ def test_the_gateway_is_replaced(daemon):
     instance.sh("getent hosts sibling")
 
 
-def test_a_shutdown_asks_first_and_then_kills(make_daemon, scratch):
+def start_stubborn(make_daemon, scratch, timeout):
+    """A daemon whose one server writes scratch/note when it is asked to stop, and goes on."""
     scratch.chmod(0o777)
-    daemon = make_daemon(SHUTDOWN_TIMEOUT="1s", BULKHEAD_HOST_MOUNTS=scratch)
-    example = scratch / "example"
-    example.write_bytes(Path(example_spec()["command"]).read_bytes())
-    example.chmod(0o755)
-    script = "trap 'echo asked >/m/note' TERM; /m/example; while :; do sleep 0.1; done"
+    daemon = make_daemon(SHUTDOWN_TIMEOUT=timeout, BULKHEAD_HOST_MOUNTS=scratch)
+    shutil.copy(example_spec()["command"], scratch / "example")
+    script = "trap 'touch /m/note' TERM; /m/example; while :; do sleep 0.1; done"
     daemon.create({
         "type": "command", "command": "sh", "args": ["-c", script],
         "mounts": [{"source": str(scratch), "target": "/m", "writable": True}],
     })
+    return daemon
+
+
+def test_a_shutdown_asks_first_and_then_kills(make_daemon, scratch):
+    daemon = start_stubborn(make_daemon, scratch, "2s")
     daemon.stop()
-    assert (scratch / "note").read_text() == "asked\n"
+    assert (scratch / "note").exists()
+    assert not daemon.pids()
+
+
+def test_a_second_interrupt_does_not_wait(make_daemon, scratch):
+    daemon = start_stubborn(make_daemon, scratch, "1h")
+    daemon.process.send_signal(signal.SIGINT)
+    daemon.process.wait_until((scratch / "note").exists, "the server to be asked")
+    assert daemon.process.stop(signal.SIGINT) == 0
     assert not daemon.pids()
 
 
