@@ -135,7 +135,7 @@ struct lane {
     struct call_list parked;    /* a client is being asked for input */
     struct call_list listeners; /* `subscriptions/listen` */
     size_t calls;               /* clients' calls that are running or parked */
-    uint64_t last_used_ms, queued_ms;
+    uint64_t queued_ms, bound_ms, serving_ms, last_used_ms;
     uint64_t hold_until_ms; /* a new process is fetching its client's roots; 0 if not */
     bool queued;
     bool wanted;  /* it needs a process even with no call waiting */

@@ -129,7 +129,7 @@ static void begin_service(struct lane *lane)
     lane->state = LANE_SERVING;
     lane->wanted = false;
     lane->process_id = sandbox_process_id(lane->child->process);
-    lane->last_used_ms = clock_now_ms();
+    lane->serving_ms = lane->last_used_ms = clock_now_ms();
     records_save_lane(lane);
 
     if (lane_is_direct(lane) && returning)
@@ -225,6 +225,7 @@ static void take_child(struct lane *lane, struct child *child)
     lane->child = child;
     child->lane = lane;
     child->state = CHILD_BOUND;
+    lane->bound_ms = clock_now_ms();
 }
 
 void lane_bind(struct lane *lane, struct child *child)
@@ -257,7 +258,7 @@ void lane_resume(struct lane *lane, struct child *child)
     take_child(lane, child);
     lane->state = LANE_SERVING;
     lane->touched = lane->several_users = true;
-    lane->last_used_ms = clock_now_ms();
+    lane->serving_ms = lane->last_used_ms = lane->bound_ms;
     /* The last manager may have left half a line. A whole one ends it, and unlike a bare line
      * break it is harmless if there was none. */
     probe_poke(child);

@@ -8,8 +8,11 @@
 #define FILL_PERCENT 80
 #define PRESSURE_PERCENT 90
 #define MEASURE_EVERY_MS 200
-/* A client between two calls is not idle: taking its process would only start another. */
+/* A client between two calls is not idle: taking its process would only start another. When more
+ * clients are active than fit they take turns, each several times as long as a start takes. */
 #define MIN_IDLE_MS 250
+#define MIN_TURN_MS 1000
+#define TURN_STARTS 8
 
 struct census {
     size_t all, starting, stopping;
@@ -80,13 +83,21 @@ static bool is_idle(const struct lane *lane)
            TAILQ_EMPTY(&lane->running);
 }
 
-static struct lane *longest_idle(const struct bridge *bridge)
+static bool has_had_its_turn(const struct lane *lane, uint64_t now_ms)
+{
+    uint64_t turn_ms = MAX(MIN_TURN_MS, TURN_STARTS * (lane->serving_ms - lane->bound_ms));
+
+    return now_ms >= lane->last_used_ms + MIN_IDLE_MS || now_ms >= lane->serving_ms + turn_ms;
+}
+
+static struct lane *longest_idle(const struct bridge *bridge, bool urgent, uint64_t now_ms)
 {
     struct lane *found = NULL;
     struct child *child;
 
     TAILQ_FOREACH(child, &bridge->children, link)
-        if (is_idle(child->lane) && (!found || child->lane->last_used_ms < found->last_used_ms))
+        if (is_idle(child->lane) && (urgent || has_had_its_turn(child->lane, now_ms)) &&
+            (!found || child->lane->last_used_ms < found->last_used_ms))
             found = child->lane;
     return found;
 }
@@ -128,8 +139,9 @@ static void make_room(struct bridge *bridge, const struct census *census, size_t
         if (TAILQ_EMPTY(&lane->waiting) && lane != TAILQ_FIRST(&bridge->queue))
             continue;
         for (staying++; staying > capacity; staying--) {
-            struct lane *victim = longest_idle(bridge);
-            if (!victim || now_ms - MIN(victim->last_used_ms, lane->queued_ms) < MIN_IDLE_MS)
+            bool urgent = now_ms >= lane->queued_ms + bridge->settings->startup_timeout_ms / 3;
+            struct lane *victim = longest_idle(bridge, urgent, now_ms);
+            if (!victim)
                 return;
             evict(victim, "to make room for another");
         }
@@ -184,7 +196,8 @@ static void relieve_pressure(struct bridge *bridge)
     if (census.all < 2 || census.stopping > 0 || census.starting > 0)
         return;
     size_t capacity = measure(bridge, &census, PRESSURE_PERCENT);
-    for (struct lane *lane; census.all > capacity && (lane = longest_idle(bridge)); census.all--)
+    for (struct lane *lane; census.all > capacity && (lane = longest_idle(bridge, true, 0));
+         census.all--)
         evict(lane, "to stay under the instance's limits");
 }
 

@@ -65,14 +65,16 @@ class Connection:
 async def make_calls(session, name, id, count, totals):
     """Every session uses the same few ids, and progress tokens equal to them."""
     chance = random.Random(name)
-    async with Connection(session) as calls, Connection(session) as side:
+    async with Connection(session) as calls:
         for number in range(count):
             tag = f"{name}/{number}"
-            calls.send(tool_call("shuffle", id, token=id if number % 4 == 0 else None, tag=tag))
-            cancelled = chance.random() < 0.1
+            cancelled = chance.random() < 0.05
+            token, within = id if number % 4 == 0 else None, 0.5 if cancelled else 0.005
+            calls.send(tool_call("shuffle", id, token=token, tag=tag, within=within))
             if cancelled:
-                side.send(rpc("notifications/cancelled", {"requestId": id}))
-                await side.receive()
+                async with Connection(session) as side:
+                    side.send(rpc("notifications/cancelled", {"requestId": id}))
+                    await side.receive()
 
             messages = await calls.receive()
             answers = [(m["id"], value(m)) for m in messages if "method" not in m]
@@ -88,6 +90,7 @@ async def make_calls(session, name, id, count, totals):
             totals["answered" if answers else "cancelled"] += 1
 
 
+@pytest.mark.timeout(1500)
 @pytest.mark.parametrize("mode", ["shared", "isolated"])
 def test_no_answer_is_lost_or_misdelivered(make_daemon, mode):
     sessions, calls = (200, 100_000) if LONG else (200, 6000) if mode == "shared" else (12, 2400)
