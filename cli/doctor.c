@@ -16,7 +16,7 @@
 #include "cli/private_daemon.h"
 #include "config.h"
 #include "runtime/child.h"
-#include "runtime/disk.h"
+#include "runtime/disk_floor.h"
 #include "runtime/setup/setup.h"
 #include "runtime/userns.h"
 

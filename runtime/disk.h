@@ -9,7 +9,6 @@
 
 #include "base/error.h"
 
-#include <sys/statvfs.h>
 #include <sys/types.h>
 
 struct disk_watch;
@@ -17,7 +16,7 @@ struct disk_watch;
 struct disk_config {
     int state_fd;         /* borrowed: holds the sandboxes' own files and the database */
     int data_fd;          /* borrowed: holds the volumes; may be the same directory */
-    uint64_t floor_bytes; /* 0: 1 GiB, or a tenth of the file system if that is less */
+    uint64_t floor_bytes; /* see disk_under_floor() */
 };
 
 struct disk_subject {
@@ -62,6 +61,3 @@ void disk_watch_remove(struct disk_watch *watch, int ticket);
 
 /* Writes the sentence that users see for a verdict: the cause, and the fix. */
 void disk_report_describe(const struct disk_report *report, char *text, size_t size);
-
-/* Whether a file system has less room than the floor, in bytes or in inodes. */
-bool disk_under_floor(const struct statvfs *fs, uint64_t floor_bytes);

@@ -5,6 +5,7 @@
  * Deletions elsewhere can hide a loss; a slow round over all sandboxes makes up for that. */
 #include "base/clock.h"
 #include "base/fd.h"
+#include "runtime/disk_floor.h"
 #include "runtime/disk_measure.h"
 #include "runtime/disk_table.h"
 
@@ -20,7 +21,6 @@
 #define REST_FACTOR 8
 #define MEASURING_MAX 32
 #define NOTICEABLE_BYTES MIB
-#define BYTES_PER_INODE                                                      \
     (16 * KIB) /* mkfs.ext4's ratio; turns the floor into a number of inodes \
                 */
 
@@ -117,14 +117,6 @@ static void answer(struct watcher *w, struct subject *s, enum disk_verdict verdi
     s->stopped = pidfd >= 0 && slot->generation == s->generation &&
                  pidfd_send_signal(pidfd, SIGKILL, NULL, 0) == 0;
     end_measure(w, s);
-}
-
-bool disk_under_floor(const struct statvfs *fs, uint64_t floor_bytes)
-{
-    uint64_t floor = floor_bytes ?: MIN(GIB, (uint64_t)fs->f_blocks * fs->f_frsize / 10);
-
-    return (uint64_t)fs->f_bavail * fs->f_frsize < floor ||
-           fs->f_favail < MIN(floor / BYTES_PER_INODE, fs->f_files / 10);
 }
 
 /* Returns whether this file system is under its floor. */
