@@ -167,7 +167,7 @@ class Tenant:
         self.random = random.Random(SEED * 100 + number)
         self.ids = (f"{self.workspace}-{n}" for n in itertools.count())
         self.alive, self.unsure = {}, set()
-        self.counts = collections.Counter()
+        self.counts = collections.Counter(created=0, called=0, deleted=0)
 
     def create(self):
         instance_id = next(self.ids)
@@ -256,11 +256,16 @@ def test_chaos(make_daemon, redis, postgres):
     victims = (["launcher", "manager", "gateway", "redis", "hello-mcp"] * KILLS)[:KILLS]
     chooser.shuffle(victims)
     tenants = [Tenant(daemon, 1), Tenant(daemon, 2), AgentArea(daemon, 3, redis, postgres)]
+
+    def answered():
+        return sum(tenant.counts.total() for tenant in tenants)
+
     with ThreadPoolExecutor(len(tenants)) as pool:
         running = [pool.submit(tenant.run, stop) for tenant in tenants]
         try:
             for victim in victims:
-                stop.wait(chooser.uniform(0, 0.4))
+                goal = answered() + chooser.randint(1, 12)
+                wait_for(lambda: answered() >= goal, "the tenants to be served")
                 strike(daemon, redis, victim, chooser)
         finally:
             stop.set()
