@@ -21,8 +21,6 @@
 #define REST_FACTOR 8
 #define MEASURING_MAX 32
 #define NOTICEABLE_BYTES MIB
-    (16 * KIB) /* mkfs.ext4's ratio; turns the floor into a number of inodes \
-                */
 
 struct subject {
     uint32_t generation; /* 0 while the slot is free */
