@@ -1,14 +1,22 @@
-"""The official client and conformance suite, through the proxy."""
+"""The official client and conformance suite, through the proxy.
+
+BULKHEAD_TEST_LONG=1 adds the client with no policy, and the suite.
+"""
 
 import json
+import os
 
 import pytest
 
 from harness import FIXTURES, NODE_MODULES, give, node_server_spec, python_spec, require_tool, run
+from harness.wire import new_token
+
+LONG = bool(os.environ.get("BULKHEAD_TEST_LONG"))
+POLICIES = {"policy": {"deny": ["get-env"], "pin": True}, **({"open": {}} if LONG else {})}
 
 
 @pytest.mark.parametrize("mode, path", [("streamableHttp", "mcp"), ("sse", "sse")])
-@pytest.mark.parametrize("tools", [{}, {"deny": ["get-env"], "pin": True}], ids=["open", "policy"])
+@pytest.mark.parametrize("tools", POLICIES.values(), ids=list(POLICIES))
 def test_the_official_client_reaches_server_everything(make_daemon, mode, path, tools):
     daemon = make_daemon(BULKHEAD_HOST_MOUNTS=NODE_MODULES)
     daemon.create(id="all", spec=node_server_spec(
@@ -16,7 +24,7 @@ def test_the_official_client_reaches_server_everything(make_daemon, mode, path, 
         tools=tools,
     ))
     argv = [require_tool("node"), FIXTURES / "proxy_client.mjs", f"{daemon.url}/mcp/all/{path}"]
-    seen = json.loads(run(argv, env={"TOKEN": daemon.token}).stdout)
+    seen = json.loads(run(argv, env={"TOKEN": new_token(daemon, "default")}).stdout)
 
     assert "hello" in seen["echo"] and seen["progress"] >= 2
     assert ("get-env" in seen["tools"]) == (seen["refusal"] is None) == (not tools)
@@ -37,6 +45,7 @@ def conformance(url, revision, directory):
     }
 
 
+@pytest.mark.skipif(not LONG, reason="runs the whole suite twice; set BULKHEAD_TEST_LONG=1")
 @pytest.mark.parametrize("revision", ["2025-11-25", "2026-07-28"])
 def test_the_proxy_passes_what_its_backend_passes(make_daemon, scratch, revision):
     """The backend is another daemon's bridge, since that passes the whole suite."""
