@@ -49,8 +49,27 @@ static void add_name(struct buf *line, const char *member, struct span value)
         buf_add_json(line, value.data, MIN(value.len, sizeof(name)));
 }
 
+static void add_json(struct buf *out, const struct instance *instance, struct span value,
+                     bool quoted);
+
+/* Tools often answer with JSON in a string, where a secret is escaped once more. */
+static void mask_quoted_json(const struct instance *instance, struct buf *text)
+{
+    struct buf masked = { 0 };
+    struct span document;
+
+    if (!memchr(buf_str(text), '\\', text->len) ||
+        scan_document(text->data, text->len, (unsigned)instance->manager->settings.max_json_depth,
+                      &document) < 0)
+        return;
+    add_json(&masked, instance, document, true);
+    buf_wipe(text);
+    *text = masked;
+}
+
 /* A secret is looked for in what a string means, not in how it was escaped. */
-static void add_masked(struct buf *out, const struct instance *instance, struct span scalar)
+static void add_masked(struct buf *out, const struct instance *instance, struct span scalar,
+                       bool quoted)
 {
     AUTO_BUF struct buf text = { 0 };
     bool is_string = scan_kind(scalar) == SCAN_STRING;
@@ -62,6 +81,8 @@ static void add_masked(struct buf *out, const struct instance *instance, struct 
     else
         buf_add(&text, scalar.data, scalar.len);
     instance_mask(instance, &text);
+    if (len >= 0 && !quoted)
+        mask_quoted_json(instance, &text);
 
     out->failed |= text.failed;
     if (!is_string && text.len == scalar.len &&
@@ -71,11 +92,12 @@ static void add_masked(struct buf *out, const struct instance *instance, struct 
         buf_add_json(out, buf_str(&text), text.len);
 }
 
-static void add_json(struct buf *out, const struct instance *instance, struct span value)
+static void add_json(struct buf *out, const struct instance *instance, struct span value,
+                     bool quoted)
 {
     enum scan_kind kind = scan_kind(value);
     if (kind != SCAN_OBJECT && kind != SCAN_ARRAY) {
-        add_masked(out, instance, value);
+        add_masked(out, instance, value, quoted);
         return;
     }
 
@@ -84,10 +106,10 @@ static void add_json(struct buf *out, const struct instance *instance, struct sp
     for (struct span key, member; scan_next(&cursor, &key, &member);) {
         emit_comma(out);
         if (key.data) {
-            add_masked(out, instance, key);
+            add_masked(out, instance, key, quoted);
             buf_add_char(out, ':');
         }
-        add_json(out, instance, member);
+        add_json(out, instance, member, quoted);
     }
     buf_add_char(out, value.data[value.len - 1]);
 }
@@ -101,7 +123,7 @@ static void add_value(struct buf *line, const struct instance *instance, const c
         return;
 
     if (value.len <= VALUE_BYTES_MAX)
-        add_json(&text, instance, value);
+        add_json(&text, instance, value, false);
     if (text.len == 0 || text.len > VALUE_BYTES_MAX || text.failed)
         buf_addf(line, ",\"%s_bytes\":%zu", name, value.len);
     else

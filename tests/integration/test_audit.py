@@ -117,9 +117,10 @@ def test_follow(module_daemon):
 
 def test_full_adds_arguments_and_results_but_no_secret(make_daemon):
     daemon = make_daemon(BULKHEAD_AUDIT="full")
-    daemon.cli("secret", "set", "-w", "default", "KEY", input="secret-marker")
+    secret = 'secret-marker"\\é'
+    daemon.cli("secret", "set", "-w", "default", "KEY", input=secret)
     instance = daemon.create(stdio_spec(env_vars=["KEY"]))
-    request = message("tools/call", name="read_file", arguments={"a": 1, "b": "secret-marker"})
+    request = message("tools/call", name="read_file", arguments={"a": 1, "b": secret})
     body = json.dumps(request, indent=2).encode()
     daemon.api.post(instance.path, body=body, headers=instance.mcp.headers(), expect=200)
     instance.mcp.call("read_file", {"large": "x" * 100_000})
