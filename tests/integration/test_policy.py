@@ -6,8 +6,8 @@ import json
 import pytest
 
 from harness import McpError
-from harness.wire import EVENTS_HEAD, event_data, http_spec, message, new_token, read_event
-from harness.wire import script, stdio_spec
+from harness.wire import EVENTS_HEAD, Wire, event_data, http_spec, message, new_token
+from harness.wire import read_event, script, stdio_spec
 
 LISTS = {"allow": ["control", "read_*", "delete"], "deny": ["delete", "*_dir"]}
 MIB = 1024 * 1024
@@ -119,6 +119,16 @@ def test_a_header_may_not_contradict_the_body(guarded, headers):
     reply = post(guarded, READ, **headers)
     assert (reply.status, reply.json["error"]["code"]) == (400, -32020)
     assert "error" in post(guarded, DELETE, **{"Mcp-Name": "read_file"}).json
+
+
+@pytest.mark.parametrize("field", ["X: a\r\n Mcp-Name: delete", "X:\r\n\tMcp-Name: delete"])
+def test_a_folded_header_does_not_become_two(daemon, proxied, field):
+    with Wire(daemon) as wire:
+        head = wire.head("POST", proxied.path, "X-Echo: 1", field, f"Content-Length: {len(READ)}")
+        reply = wire.send(head + READ.encode()).response()
+    if reply.status != 400:  # llhttp 9 refuses folding
+        assert dict(reply.json["headers"])["X"].split()[-2:] == ["Mcp-Name:", "delete"]
+        assert "\\n" not in reply.text
 
 
 def test_a_call_cannot_ride_on_a_get(daemon, proxied):
