@@ -26,6 +26,8 @@ int sign_load_key(struct manager *manager, struct error *err)
                          manager->settings.state_dir, key_file);
 
     random_bytes(api->key, sizeof(api->key));
+    if (manager->settings.temporary_state)
+        return 0;
     return file_replace(manager->state_fd, key_file, api->key, sizeof(api->key), 0600, err);
 }
 
