@@ -8,6 +8,9 @@
 
 #include <inttypes.h>
 
+#define TYPES "call, connection or lost"
+#define OUTCOMES "ok, error, denied, cancelled, failed, unknown or allowed"
+
 enum {
     RECORD_VERSION = 1
 };
@@ -104,16 +107,33 @@ static int add_instance(const struct cli_args *args, struct client_path *path, s
     return 0;
 }
 
+/* A mistyped filter would look like a clean log. */
+static bool is_one_of(const char *value, const char *const *words)
+{
+    for (; value && *words; words++)
+        if (streq(value, *words))
+            return true;
+    return !value;
+}
+
 static int audit(const struct cli_args *args, struct error *err)
 {
     static const char *const passed[] = {
         "workspace", "type", "token", "method", "tool", "outcome", "since", "tail",
+    };
+    static const char *const types[] = { "call", "connection", "lost", NULL };
+    static const char *const outcomes[] = {
+        "ok", "error", "denied", "cancelled", "failed", "unknown", "allowed", NULL,
     };
     const char *since = cli_value(args, "since"), *tail = cli_value(args, "tail");
     bool follow = cli_flag(args, "follow");
     struct client_path path = client_path("/audit");
     uint64_t number;
 
+    if (!is_one_of(cli_value(args, "type"), types))
+        return cli_usage_error(args, "--type must be " TYPES);
+    if (!is_one_of(cli_value(args, "outcome"), outcomes))
+        return cli_usage_error(args, "--outcome must be " OUTCOMES);
     if (since && parse_duration(since, &number, err) < 0)
         return cli_usage_error(args, "--since: %s", err->text);
     if (tail && parse_uint(tail, 0, INT32_MAX, &number, err) < 0)
@@ -150,11 +170,11 @@ const struct cli_command command_audit = {
             { "follow", 'f', NULL, "Go on printing new records" },
             { "tail", 'n', "N", "Start with the last N records" },
             { "since", 0, "TIME", "Only records newer than this, such as 15m" },
-            { "type", 0, "TYPE", "call or connection" },
+            { "type", 0, "TYPE", TYPES },
             { "token", 0, "NAME", "Only the calls made with this token" },
             { "method", 0, "METHOD", "Only this JSON-RPC method" },
             { "tool", 0, "TOOL", "Only the calls of this tool" },
-            { "outcome", 0, "OUTCOME", "ok, error, denied, cancelled, failed, unknown or allowed" },
+            { "outcome", 0, "OUTCOME", OUTCOMES },
             CLI_OPTION_WORKSPACE,
             CLI_OPTION_JSON,
             { 0 },

@@ -105,6 +105,13 @@ def test_a_token_reads_only_its_own_records(module_daemon):
     assert visible(query="?workspace=foreign") == set()
 
 
+@pytest.mark.parametrize("option, word", [("--outcome", "denied"), ("--type", "connection")])
+def test_a_mistyped_filter_does_not_look_like_a_clean_log(module_daemon, option, word):
+    module_daemon.cli("audit", option, word)
+    refusal = module_daemon.cli("audit", option, word[:-1], check=False)
+    assert refusal.returncode == 2 and word in refusal.stderr
+
+
 def test_follow(module_daemon):
     instance = module_daemon.create()
     instance.connect()
