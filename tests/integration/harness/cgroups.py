@@ -1,6 +1,7 @@
 """Cgroups in the v2 tree that are delegated to the test user, as systemd's Delegate= would."""
 
 import functools
+import os
 import tempfile
 from pathlib import Path
 
@@ -45,7 +46,7 @@ class Cgroup:
 
     def children(self):
         """Every cgroup below this one, parents first."""
-        return sorted(path.parent for path in self.path.glob("*/**/cgroup.procs"))
+        return sorted(Path(top) for top, _, _ in os.walk(self.path))[1:]
 
     def pids(self):
         found = []
