@@ -11,7 +11,7 @@ import pytest
 
 from harness import TIMEOUT, give, run, wait_for
 from harness.wire import EVENTS_HEAD, Wire, http_spec, manager_fds, manager_memory, message
-from harness.wire import new_token, read_event, script, stdio_spec
+from harness.wire import event_data, new_token, read_event, script, stdio_spec
 
 KIB, MIB = 1024, 1024 * 1024
 LISTED = "https://app.example"
@@ -19,7 +19,10 @@ LISTED = "https://app.example"
 
 @pytest.fixture(scope="module")
 def daemon(make_module_daemon):
-    daemon = make_module_daemon(BULKHEAD_ALLOWED_ORIGINS=LISTED, BULKHEAD_ALLOWED_HOSTS="mcp.test")
+    daemon = make_module_daemon(
+        BULKHEAD_ALLOWED_ORIGINS=LISTED, BULKHEAD_ALLOWED_HOSTS="mcp.test",
+        BULKHEAD_PUBLIC_URL="https://front.test/tools",
+    )
     daemon.create(http_spec(), id="a")
     return daemon
 
@@ -205,6 +208,15 @@ def test_a_listed_origin_gets_cors(daemon):
         assert "Mcp-Session-Id" in reply.headers["Access-Control-Expose-Headers"]
     anonymous.request("OPTIONS", "/mcp/a/mcp", expect=401)
     daemon.api.get("/health", headers={"Origin": daemon.url}, expect=200)
+
+
+def test_urls_lead_back_through_a_front_proxy_with_a_path(daemon):
+    def endpoint(host):
+        with daemon.api.open("GET", "/mcp/a/sse", headers={"Host": host}) as stream:
+            return event_data(read_event(stream))
+
+    assert endpoint("front.test").startswith("/tools/mcp/a/messages?")
+    assert endpoint("mcp.test").startswith("/mcp/a/messages?")
 
 
 def test_a_token_counts_for_its_own_request_only(daemon):
