@@ -85,8 +85,8 @@ static int parse_name(char *name, struct reference *reference, struct error *err
     if (strlen(name) > REFERENCE_NAME_MAX)
         return error_say(err, EINVAL, "the name is longer than %d characters", REFERENCE_NAME_MAX);
 
-    /* The first component is a host only if it could not be part of a repository's name. */
-    if (slash && (name + strcspn(name, ".:" UPPER) < slash || str_after(name, "localhost/"))) {
+    /* The first component is a host only if it has a dot or a port, or is localhost. */
+    if (slash && (name + strcspn(name, ".:") < slash || str_after(name, "localhost/"))) {
         *slash = '\0';
         lower_case(name);
         if (!registry_is_valid(name))

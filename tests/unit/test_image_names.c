@@ -46,6 +46,7 @@ static void test_malformed_references_say_why(void **state UNUSED)
     static const char *const cases[][2] = {
         { "", "empty" },
         { "acme/Notes", "lower case" },
+        { "Acme/notes", "lower case" },
         { "https://ghcr.io/a", "scheme" },
         { "--privileged", "expected" },
         { "a/../b", "expected" },
