@@ -55,12 +55,11 @@ void ask_relay(struct lane *lane, const struct rpc_message *request)
     if (!ask) {
         emit_error(&out, request->id, RPC_INTERNAL_ERROR, "the client has too many questions open",
                    (struct span){ 0 });
-        if (wire_backlog(&lane->child->wire) < MIB)
-            child_send(lane->child, &out);
+        child_send(lane->child, &out);
         return;
     }
     emit_replaced(&out, request->text, request->id, id_of(ask));
-    session_send(session, session_current_call(session), &out, URGENCY_ESSENTIAL);
+    session_send(session, session_current_call(session), span_of_buf(&out), URGENCY_ESSENTIAL);
 }
 
 static void withdraw(struct session *session, struct ask *ask, struct call *carrier)
@@ -69,7 +68,7 @@ static void withdraw(struct session *session, struct ask *ask, struct call *carr
 
     emit_open_message(&out, (struct span){ 0 }, rpc_method_name(RPC_CANCELLED));
     buf_addf(&out, ",\"params\":{\"requestId\":%s}}", ask->id);
-    session_send(session, carrier, &out, URGENCY_NOTICE);
+    session_send(session, carrier, span_of_buf(&out), URGENCY_NOTICE);
     ask_free(session, ask);
 }
 
@@ -142,7 +141,7 @@ static void send_question(struct call *call, const struct ask *ask, struct span 
     if (scan_string_is(scan_get(params, "mode"), "url") && !scan_get(params, "elicitationId").data)
         emit_member(&out, "elicitationId", id_of(ask));
     buf_add_str(&out, "}}");
-    session_send(call->session, call, &out, URGENCY_ESSENTIAL);
+    session_send(call->session, call, span_of_buf(&out), URGENCY_ESSENTIAL);
 }
 
 void ask_for_input(struct call *call, struct span result)
@@ -215,11 +214,9 @@ void ask_answered(struct session *session, const struct rpc_message *response)
         return;
     }
 
-    struct wire *wire = &lane->child->wire;
-    if (wire_backlog(wire) <= 2 * session->bridge->settings->max_body_bytes) {
-        emit_replaced(&wire->output, response->text, response->id, key_of(ask));
-        wire_end_line(wire);
-    }
+    AUTO_BUF struct buf out = { 0 };
+    emit_replaced(&out, response->text, response->id, key_of(ask));
+    child_send(lane->child, &out);
     ask_free(session, ask);
     lane_note_answer(lane);
 }

@@ -6,8 +6,6 @@
 
 #define MAX_CALLS 4096
 #define MAX_LISTENERS 1024
-/* What may wait here, and what may wait for one process's stdin, in largest request bodies. */
-#define HELD_BODIES 4
 
 /* A ping keeps nothing awake, and a listen stream is a place to hear things, not work. */
 static bool is_work(const struct call *call)
@@ -271,7 +269,7 @@ void call_send(struct call *call, const struct rpc_message *request)
     const struct settings *settings = lane->bridge->settings;
     struct child *child = lane->child;
 
-    if (wire_backlog(&child->wire) + request->text.len > HELD_BODIES * settings->max_body_bytes) {
+    if (!child_has_room(child, request->text.len)) {
         call_fail(call, 503, RPC_INTERNAL_ERROR, "the server is not reading its input");
         return;
     }

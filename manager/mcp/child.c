@@ -9,6 +9,7 @@
 #define SIGNAL_GRACE_MS 2000
 #define NOISE_LINES_PER_SECOND 200
 #define NOISE_LINE_MAX_BYTES (16 * KIB)
+#define SMALL_BACKLOG_BYTES (256 * KIB)
 #define WHY_SIZE 256
 
 static struct child *child_of(struct wire *wire)
@@ -210,9 +211,21 @@ void child_free(struct child *child)
     free(child);
 }
 
+bool child_has_room(const struct child *child, size_t bytes)
+{
+    const struct child *sibling;
+    size_t total = bytes;
+
+    if (wire_backlog(&child->wire) + bytes <= SMALL_BACKLOG_BYTES)
+        return true;
+    TAILQ_FOREACH(sibling, &child->bridge->children, link)
+        total += wire_backlog(&sibling->wire);
+    return total <= HELD_BODIES * child->bridge->settings->max_body_bytes;
+}
+
 void child_send(struct child *child, const struct buf *line)
 {
-    if (line->failed)
+    if (line->failed || !child_has_room(child, line->len))
         return;
     buf_add(&child->wire.output, line->data, line->len);
     wire_end_line(&child->wire);

@@ -89,7 +89,7 @@ static void write_event(struct exchange *exchange, struct span message)
                       message.len);
         exchange->delivered_seq = seq;
     }
-    if (exchange->req ? is_resumable(exchange) : exchange->session != NULL)
+    if (is_resumable(exchange) || (exchange->session && !exchange->req))
         replay_keep(exchange, seq, message);
 }
 
@@ -134,7 +134,7 @@ bool exchange_can_stream(const struct exchange *exchange)
     return exchange->req || (exchange->streaming && exchange->session);
 }
 
-/* Whether the client is keeping up well enough to be sent this. One that is not is cut off. */
+/* False if the client is too far behind to be sent this. One that falls further is cut off. */
 static bool admit(struct exchange *exchange, size_t len, enum urgency urgency)
 {
     size_t queued = http_stream_queued(exchange->req->http);
@@ -145,9 +145,9 @@ static bool admit(struct exchange *exchange, size_t len, enum urgency urgency)
     }
     if (urgency == URGENCY_CHATTER && exchange->notice_backlog >= CHATTER_BACKLOG_BYTES)
         return false;
-    if (urgency == URGENCY_ESSENTIAL
-            ? queued > exchange->bridge->settings->max_message_bytes + NOTICE_BACKLOG_BYTES
-            : urgency == URGENCY_NOTICE && exchange->notice_backlog >= NOTICE_BACKLOG_BYTES) {
+
+    bool hopeless = urgency == URGENCY_NOTICE && exchange->notice_backlog >= NOTICE_BACKLOG_BYTES;
+    if (hopeless || queued > exchange->bridge->settings->max_message_bytes + NOTICE_BACKLOG_BYTES) {
         http_abort(let_go(exchange));
         exchange->cut = true;
         bridge_arm_tick(exchange->bridge, TICK_SOON_MS);

@@ -27,6 +27,8 @@
 #define CALLER_ID_SIZE 32
 #define VERSION_SIZE 32
 #define DESCRIPTION_MAX_BYTES MIB /* of a handshake or a list that is kept */
+/* How many requests of the largest size may wait for an instance's lanes, and for its stdins. */
+#define HELD_BODIES 4
 
 struct audit_call;
 struct sandbox_process;
@@ -257,6 +259,8 @@ struct child *child_adopt(struct bridge *bridge, struct sandbox_process *process
 struct child *child_spawn(struct bridge *bridge, struct error *err);
 void child_stop(struct child *child, const char *why);
 void child_free(struct child *child);
+/* Whether that much more may wait for its stdin. child_send() drops a line that may not. */
+bool child_has_room(const struct child *child, size_t bytes);
 void child_send(struct child *child, const struct buf *line);
 /* Sends a message of the bridge's own in that era. params may be absent. Returns the request's id.
  */
@@ -404,9 +408,8 @@ void session_rehome(struct session *session);
 /* Fails its calls and forgets it; session_free() leaves its record. */
 void session_end(struct session *session, const char *why);
 void session_free(struct session *session, const char *why);
-bool session_is_expired(const struct session *session);
 /* Sends a message that answers nothing: with `call` if that can carry it, else on its stream. */
-void session_send(struct session *session, struct call *call, const struct buf *message,
+void session_send(struct session *session, struct call *call, struct span message,
                   enum urgency urgency);
 /* The call of its own that a server's message most likely belongs to, or NULL. */
 struct call *session_current_call(const struct session *session);

@@ -120,7 +120,7 @@ static void await_roots(struct lane *lane)
 static void begin_service(struct lane *lane)
 {
     struct session *owner = lane->owner;
-    bool returning = owner ? owner->version[0] != '\0' : true;
+    bool returning = !owner || owner->version[0];
 
     if (lane->process_id != 0)
         instance_logf(

@@ -5,7 +5,7 @@
  * Either way it stays open while the process behind it is replaced or asleep. */
 #include "manager/mcp/internal.h"
 
-#define LANE_MAX_URIS 4096
+#define LANE_MAX_URIS 1024
 #define NO_SPAN ((struct span){ 0 })
 
 struct subscription {
@@ -52,7 +52,7 @@ void notice_watch(struct lane *lane)
         emit_span(&params, uri_of(subscription));
     }
     buf_add_str(&params, "]}}");
-    if (params.failed)
+    if (params.failed || !child_has_room(lane->child, params.len))
         return;
 
     if (lane->watch_id != 0)
@@ -66,7 +66,7 @@ static void tell_legacy(struct lane *lane, enum rpc_method method, const char *k
 {
     AUTO_BUF struct buf params = { 0 };
 
-    if (lane->state != LANE_SERVING || lane->modern || wire_backlog(&lane->child->wire) > 64 * MIB)
+    if (lane->state != LANE_SERVING || lane->modern || !child_has_room(lane->child, value.len))
         return;
     buf_add_char(&params, '{');
     emit_member(&params, key, value);
@@ -320,13 +320,13 @@ static void broadcast(struct lane *lane, const struct rpc_message *notice, bool 
         /* What is neither a change nor an update may well belong to a call. */
         bool connected = session->stream && session->stream->req;
         call = connected || offer || update ? NULL : session_current_call(session);
-        session_send(session, call, &out, URGENCY_NOTICE);
+        session_send(session, call, span_of_buf(&out), URGENCY_NOTICE);
         return;
     }
     TAILQ_FOREACH(session, &lane->bridge->sessions, link)
         if (session->lane == lane && session->version[0] &&
             (offer || (update && covers(&session->uris, notice->uri))))
-            session_send(session, NULL, &out, URGENCY_NOTICE);
+            session_send(session, NULL, span_of_buf(&out), URGENCY_NOTICE);
     TAILQ_FOREACH(call, &lane->listeners, link)
         if (call->acknowledged && (all_listeners || call->upstream_id == 0) &&
             ((call->follows & offer) || (update && covers(&call->uris, notice->uri))))
@@ -361,7 +361,7 @@ void notice_relay(struct lane *lane, const struct rpc_message *notice)
             send_to_listener(call, notice);
         if (call)
             call->acknowledged |= ack;
-        else if (wire_backlog(&lane->child->wire) < MIB) /* perhaps an earlier manager's */
+        else if (child_has_room(lane->child, 0)) /* perhaps an earlier manager's */
             child_cancel(lane->child, id, NO_SPAN);
         return;
     }

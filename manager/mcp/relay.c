@@ -85,7 +85,7 @@ static void relay_progress(struct lane *lane, const struct rpc_message *notice)
         return;
     emit_replaced(&out, notice->text, token, call->token);
     if (call->session)
-        session_send(call->session, call, &out, URGENCY_CHATTER);
+        session_send(call->session, call, span_of_buf(&out), URGENCY_CHATTER);
     else if (exchange_can_stream(call->exchange))
         exchange_send(call->exchange, span_of_buf(&out), URGENCY_CHATTER);
 }
@@ -110,18 +110,17 @@ static struct call *sole_caller(const struct lane *lane)
 
 static void relay_log(struct lane *lane, const struct rpc_message *notice)
 {
-    const struct buf text = { .data = (char *)notice->text.data, .len = notice->text.len };
     int level = log_level_from_json(scan_get(notice->params, "level"));
 
     if (lane->owner) {
-        session_send(lane->owner, session_current_call(lane->owner), &text, URGENCY_CHATTER);
+        session_send(lane->owner, session_current_call(lane->owner), notice->text, URGENCY_CHATTER);
         return;
     }
     child_log(lane->child, notice->params.data ? notice->params.data : "", notice->params.len);
 
     struct call *call = sole_caller(lane);
     if (call && call->session && level >= call->session->log_level)
-        session_send(call->session, call, &text, URGENCY_CHATTER);
+        session_send(call->session, call, notice->text, URGENCY_CHATTER);
     else if (call && call->log_level != 0 && level >= call->log_level &&
              exchange_can_stream(call->exchange))
         exchange_send(call->exchange, notice->text, URGENCY_CHATTER);
@@ -155,17 +154,15 @@ static void relay_notification(struct lane *lane, const struct rpc_message *noti
 /* With several clients behind it, nothing says whom a question is for, and a guess would leak. */
 static void answer_for_clients(struct child *child, const struct rpc_message *request)
 {
-    struct buf *out = &child->wire.output;
+    AUTO_BUF struct buf out = { 0 };
 
-    if (wire_backlog(&child->wire) > child->bridge->settings->max_body_bytes)
-        return;
     if (request->method == RPC_PING)
-        emit_result(out, request->id, SPAN_LITERAL("{}"));
+        emit_result(&out, request->id, SPAN_LITERAL("{}"));
     else
-        emit_error(out, request->id, RPC_METHOD_NOT_FOUND,
+        emit_error(&out, request->id, RPC_METHOD_NOT_FOUND,
                    "this process is shared between clients, so it cannot ask one of them",
                    (struct span){ 0 });
-    wire_end_line(&child->wire);
+    child_send(child, &out);
 }
 
 void relay_message(struct child *child, const struct rpc_message *message)

@@ -2,7 +2,6 @@
 #include "manager/mcp/mirror.h"
 
 #define GREETING_MAX_BYTES (64 * KIB)
-#define CHATTER_BACKLOG_BYTES MIB
 #define EMPTY_RESULT SPAN_LITERAL("{}")
 
 static bool is_task_method(enum rpc_method method)
@@ -140,7 +139,7 @@ void route_submit(struct call *call, const struct rpc_message *request)
         pool_enqueue(lane);
 }
 
-/* The next two answer what needs no process, and return whether they did. */
+/* These answer what needs no process, and return whether they did. */
 
 static bool answer_modern(struct call *call)
 {
@@ -164,45 +163,61 @@ static bool answer_modern(struct call *call)
     }
 }
 
+static bool take_greeting(struct call *call, const struct rpc_message *request)
+{
+    struct session *session = call->session;
+    bool repeated = session->version[0] || session->calls > 1;
+
+    if (repeated ||
+        (scan_kind(request->params) == SCAN_OBJECT && request->params.len <= GREETING_MAX_BYTES &&
+         span_keep(&session->greeting, request->params) == 0))
+        return false;
+    call_fail(call, 400, RPC_INVALID_PARAMS, "initialize needs params, of at most 64 KiB");
+    return true;
+}
+
+/* Whether the session's own process can be given a request at once, to answer it itself. */
+static bool is_at_hand(struct call *call)
+{
+    return lane_is_direct(call->lane) && TAILQ_EMPTY(&call->lane->waiting) &&
+           lane_takes(call->lane, call);
+}
+
+static bool set_log_level(struct call *call, const struct rpc_message *request)
+{
+    int level = log_level_from_json(scan_get(request->params, "level"));
+
+    if (level == 0) {
+        call_fail(call, 200, RPC_INVALID_PARAMS, "unknown log level");
+        return true;
+    }
+    call->session->log_level = level;
+    records_save_session(call->session);
+    if (lane_is_direct(call->lane))
+        return false;
+    call_succeed(call, EMPTY_RESULT);
+    return true;
+}
+
 static bool answer_legacy(struct call *call, const struct rpc_message *request)
 {
     struct session *session = call->session;
-    bool direct = lane_is_direct(call->lane) && call->lane->state == LANE_SERVING;
 
     /* One process must never see both eras. */
     if (call->method == RPC_DISCOVER || call->method == RPC_LISTEN || request->version.data) {
         refuse_method(call);
-    } else if (call->method == RPC_PING) {
-        if (direct && TAILQ_EMPTY(&call->lane->waiting) && call->lane->hold_until_ms == 0)
-            return false;
+    } else if (call->method == RPC_PING && !is_at_hand(call)) {
         call_succeed(call, EMPTY_RESULT);
     } else if (call->method == RPC_INITIALIZE) {
-        if (session->version[0] || session->calls > 1)
-            return false;
-        if (scan_kind(request->params) == SCAN_OBJECT &&
-            request->params.len <= GREETING_MAX_BYTES &&
-            span_keep(&session->greeting, request->params) == 0)
-            return false;
-        call_fail(call, 400, RPC_INVALID_PARAMS, "initialize needs params, of at most 64 KiB");
+        return take_greeting(call, request);
     } else if (session->greeting.len == 0) {
         call_fail(call, 400, RPC_INVALID_REQUEST, "send initialize first");
     } else if (call->method == RPC_UNSUBSCRIBE) {
         notice_unsubscribe(session, request->uri);
         records_save_session(session);
         call_succeed(call, EMPTY_RESULT);
-    } else if (call->method == RPC_SET_LEVEL) {
-        int level = log_level_from_json(scan_get(request->params, "level"));
-        if (level == 0) {
-            call_fail(call, 200, RPC_INVALID_PARAMS, "unknown log level");
-            return true;
-        }
-        session->log_level = level;
-        records_save_session(session);
-        if (direct)
-            return false;
-        call_succeed(call, EMPTY_RESULT);
     } else {
-        return false;
+        return call->method == RPC_SET_LEVEL && set_log_level(call, request);
     }
     return true;
 }
@@ -262,7 +277,7 @@ static void route_notification(struct session *session, const struct rpc_message
     if (!lane_is_direct(lane) || lane->state != LANE_SERVING || notice->version.data ||
         (notice->method != RPC_OTHER && notice->method != RPC_PROGRESS &&
          notice->method != RPC_TASK_STATUS) ||
-        wire_backlog(&lane->child->wire) > CHATTER_BACKLOG_BYTES)
+        !child_has_room(lane->child, notice->text.len))
         return;
     emit_span(&lane->child->wire.output, notice->text);
     wire_end_line(&lane->child->wire);

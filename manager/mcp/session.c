@@ -22,7 +22,7 @@ static bool is_connected(const struct session *session)
     return session->stream && session->stream->req;
 }
 
-bool session_is_expired(const struct session *session)
+static bool is_expired(const struct session *session)
 {
     uint64_t timeout_ms = session->bridge->settings->session_timeout_ms;
 
@@ -41,7 +41,7 @@ static int make_room(struct bridge *bridge)
     struct session *session, *next, *victim = NULL;
 
     TAILQ_FOREACH_SAFE(session, &bridge->sessions, link, next) {
-        if (is_stillborn(session) || session_is_expired(session))
+        if (is_stillborn(session) || is_expired(session))
             session_end(session, "the session has expired");
         else if (session->calls == 0 &&
                  (!victim || (is_connected(victim) && !is_connected(session))))
@@ -92,7 +92,7 @@ struct session *session_find(struct bridge *bridge, const char *id, const char *
 
     if (!session || !streq(session->caller, caller))
         return NULL;
-    if (session_is_expired(session)) {
+    if (is_expired(session)) {
         session_end(session, "the session has expired");
         return NULL;
     }
@@ -230,11 +230,11 @@ struct call *session_current_call(const struct session *session)
     return NULL;
 }
 
-void session_send(struct session *session, struct call *call, const struct buf *message,
+void session_send(struct session *session, struct call *call, struct span message,
                   enum urgency urgency)
 {
     if (call && exchange_can_stream(call->exchange))
-        exchange_send(call->exchange, span_of_buf(message), urgency);
+        exchange_send(call->exchange, message, urgency);
     else if (session->stream || (session->stream = exchange_new_standing(session)))
-        exchange_send(session->stream, span_of_buf(message), urgency);
+        exchange_send(session->stream, message, urgency);
 }

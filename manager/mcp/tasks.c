@@ -94,9 +94,8 @@ void tasks_relay(struct lane *lane, const struct rpc_message *notice)
     int64_t number;
 
     if (notice->method == RPC_TASK_STATUS) {
-        emit_span(&out, notice->text);
         if ((task = find_task(lane, scan_get(notice->params, "taskId"))))
-            session_send(task->session, NULL, &out, URGENCY_NOTICE);
+            session_send(task->session, NULL, notice->text, URGENCY_NOTICE);
         return;
     }
     if (!scan_integer(token, &number))
@@ -104,7 +103,7 @@ void tasks_relay(struct lane *lane, const struct rpc_message *notice)
     TAILQ_FOREACH(task, &lane->tasks, link) {
         if (task->upstream_token == number && task->token.data) {
             emit_replaced(&out, notice->text, token, task->token);
-            session_send(task->session, NULL, &out, URGENCY_CHATTER);
+            session_send(task->session, NULL, span_of_buf(&out), URGENCY_CHATTER);
             return;
         }
     }

@@ -1,7 +1,7 @@
 """The stdio bridge's framing, routing and legacy HTTP shapes."""
 
 import json
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 
 import pytest
 
@@ -137,6 +137,18 @@ def test_long_lines_of_several_processes_take_turns(puppet):
     with ThreadPoolExecutor(5) as pool:
         texts = pool.map(lambda session: session.text("big", {"size": 7 * 2**20}), sessions)
     assert all(len(text) > 7 * 2**20 - 100 for text in texts)
+
+
+def test_a_server_that_stops_reading_is_sent_only_so_much(make_daemon):
+    daemon = make_daemon(BULKHEAD_MAX_BODY_SIZE="1m", SHUTDOWN_TIMEOUT="100ms")
+    session = Session(daemon.create(puppet_spec()))
+    session.use("freeze")
+    with ThreadPoolExecutor(5) as pool:
+        call = tool_call("echo", 2, text="x" * 1_000_000)
+        replies = [pool.submit(session.post, call) for _ in range(5)]
+        refused = next(as_completed(replies)).result()
+        session.close()
+    assert refused.status == 503 and "not reading" in refused.text
 
 
 def test_a_pretty_printed_body_is_one_line(puppet):
