@@ -166,7 +166,8 @@ static void deliver(struct call *call, const struct buf *response, bool is_error
     AUTO_FREE char *filtered = NULL;
     int r = text.data ? 0 : -ENOMEM;
 
-    if (r == 0 && call->method == RPC_TOOLS_LIST && !is_error)
+    /* Errors too: a server can put a result beside one. */
+    if (r == 0 && call->method == RPC_TOOLS_LIST)
         r = policy_filter(call->lane->bridge->instance, text.data, text.len, &filtered, &text.len);
     if (r < 0) {
         call_fail(call, 200, RPC_INTERNAL_ERROR,
