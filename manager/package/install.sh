@@ -71,11 +71,16 @@ npm_fetch() {
         npm install -- "$@" 3>&-
         return
     fi
-    # A dependency from git would be built in spite of --ignore-scripts.
+    # npm builds linked and git dependencies in spite of --ignore-scripts, so it may start nothing.
+    echo 'require("child_process").ChildProcess.prototype.spawn = () => {
+        throw new Error("a dependency has to be built from git or from a directory, " +
+            "and no program may run beside the credential of the mirror");
+    };' >/tmp/start-nothing.cjs
     registry=$(npm config get registry)
     printf '%s:_authToken=%s\n' "${registry#*:}" "$CREDENTIAL" >/tmp/npmrc
     unset CREDENTIAL
-    npm install --userconfig /tmp/npmrc --ignore-scripts --git /bin/false -- "$@" 3>&-
+    NODE_OPTIONS=--require=/tmp/start-nothing.cjs \
+        npm install --userconfig /tmp/npmrc --ignore-scripts -- "$@" 3>&-
     : >scripts-not-run
 }
 

@@ -154,6 +154,16 @@ static const struct sandbox_hooks sandbox_hooks = {
     .ended = on_ended,
 };
 
+/* In an image of the tenant's choosing even the shell is the tenant's code, and a repository
+ * cannot be installed without running its build. */
+static bool may_hold_credential(const struct step_request *request)
+{
+    for (size_t i = 0; i < request->recipe->package_count; i++)
+        if (str_after(request->recipe->packages[i], "git+"))
+            return false;
+    return request->fetch && !request->instance->spec.image;
+}
+
 static int plan_script(const struct step_request *request, struct launch *launch)
 {
     const struct recipe *recipe = request->recipe;
@@ -178,8 +188,7 @@ static int plan_script(const struct step_request *request, struct launch *launch
             0)
         return -ENOMEM;
 
-    /* In an image of the tenant's choosing, even the shell is the tenant's code. */
-    if (request->fetch && mirror->credential && !spec->image)
+    if (mirror->credential && may_hold_credential(request))
         return strv_env_set(&launch->env, "CREDENTIAL", mirror->credential);
     return 0;
 }

@@ -247,6 +247,25 @@ def test_a_tenants_image_is_not_given_the_credential(make_daemon):
     assert "index http://mirror.corp/simple/"[::-1] in reply.text
 
 
+def test_no_script_runs_beside_the_credential(outside, make_daemon):
+    """npm 10 runs the `prepare` of a linked dependency in spite of --ignore-scripts."""
+    registry = NpmRegistry("mirror-secret")
+    url = f"http://{PUBLIC}:{outside.serve(PUBLIC, registry).port}"
+    helper = {"name": "helper", "version": "1.0.0", "scripts": {"prepare": "rev /tmp/npmrc; false"}}
+    needs = {"dependencies": {"helper": "file:helper"}}
+    lock = {"lockfileVersion": 3, "packages": {
+        "": needs,
+        "helper": {"version": "1.0.0", "hasInstallScript": True},
+        "node_modules/helper": {"resolved": "helper", "link": True}}}
+    files = {"npm-shrinkwrap.json": json.dumps(lock), "helper/package.json": json.dumps(helper)}
+    registry.publish("linked", "1.0.0", files, _hasShrinkwrap=True, **needs)
+    daemon = make_daemon(BULKHEAD_NPM_REGISTRY=url, BULKHEAD_NPM_TOKEN="mirror-secret")
+
+    reply = daemon.post_instance(command("npx", "-y", "linked"))
+    assert "mirror-secret"[::-1] not in reply.text
+    assert reply.status >= 400 and "no program may run beside" in reply.text
+
+
 def test_run_installs_the_official_filesystem_server(npm, scratch):
     require_tool("npx")
     npm.publish_installed()
