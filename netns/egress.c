@@ -9,7 +9,7 @@
 #include "netns/name.h"
 #include "netns/plan.h"
 
-#define ENTRY_MAX (NAME_LENGTH_MAX + sizeof("*..:65535-65535"))
+#define ENTRY_MAX (NAME_LENGTH_MAX + sizeof(EGRESS_PRIVATE_PREFIX ".:65535-65535"))
 #define SPACES " \t\r\n"
 
 void egress_done(struct egress_policy *policy)
@@ -30,7 +30,9 @@ static const char *format_rule(const struct egress_rule *rule, char text[static 
     char range[ADDRESS_RANGE_TEXT_MAX];
     int length;
 
-    if (rule->name)
+    if (rule->private)
+        length = snprintf(text, ENTRY_MAX, EGRESS_PRIVATE_PREFIX "%s", rule->name);
+    else if (rule->name)
         length = snprintf(text, ENTRY_MAX, "%s%s", rule->wildcard ? "*." : "", rule->name);
     else if (address_is_ipv4(&rule->range.base) || has_every_port(rule))
         length = snprintf(text, ENTRY_MAX, "%s", address_range_format(&rule->range, range));
@@ -142,16 +144,24 @@ static const char *parse_rule(char *entry, struct egress_rule *rule,
     if (strstr(entry, "://"))
         return "is a URL; give only its host and port, as in api.example.com:443";
 
+    rule->private = strncmp(entry, EGRESS_PRIVATE_PREFIX, strlen(EGRESS_PRIVATE_PREFIX)) == 0;
+    if (rule->private)
+        entry += strlen(EGRESS_PRIVATE_PREFIX);
+
     const char *ports = NULL;
     const char *host = split_ports(entry, &ports);
     if (ports && !parse_ports(ports, rule))
         return "has a bad port; give one from 1 to 65535, or a range such as 8000-8099";
-    if (address_range_parse(host, &rule->range))
+    if (address_range_parse(host, &rule->range)) {
+        rule->private = false; /* an address speaks for itself */
         return range_fault(&rule->range);
+    }
     if (strcmp(host, "*") == 0)
         return "is too wide; write \"public\", or 0.0.0.0/0:443 for one port everywhere";
 
     rule->wildcard = strncmp(host, "*.", 2) == 0;
+    if (rule->wildcard && rule->private)
+        return "is too wide; name one host, or grant the range that they are in";
     if (rule->wildcard)
         host += 2;
     if (!name_normalise(host, strlen(host), name))
@@ -319,15 +329,32 @@ static bool matches_target(const struct egress_rule *rule, const struct egress_t
     return !target->name_only && address_range_contains(&rule->range, &target->address);
 }
 
+/* Whoever owns a name chooses its addresses, so a vendor's name in an allow-list must open nothing
+ * that "public" would not. A name is meant for an inner address if it says so, if nobody outside
+ * can own it, or if it stands beside "public", where it has no other use. */
+static bool names_inner_host(const struct egress_policy *policy, const struct egress_rule *rule)
+{
+    static const char *const inner_domains[] = { "corp", "home",  "home.arpa",   "internal",
+                                                 "lan",  "local", "localdomain", "test" };
+
+    if (rule->wildcard)
+        return false;
+    for (size_t i = 0; i < ARRAY_LEN(inner_domains); i++)
+        if (name_is_below(rule->name, inner_domains[i]))
+            return true;
+    return rule->private || policy->public || !strchr(rule->name, '.');
+}
+
 /* Whether an operator who wrote this rule can be taken to have meant the target. 10.0.0.0/8 does
  * not mean the host's Redis, 0.0.0.0/0 does not mean the metadata service, and anybody may own a
  * name under a wildcard. */
-static bool rule_opens(const struct egress_rule *rule, const struct egress_target *target)
+static bool rule_opens(const struct egress_policy *policy, const struct egress_rule *rule,
+                       const struct egress_target *target)
 {
     if (!matches_target(rule, target))
         return false;
 
-    const bool exact = rule->name ? !rule->wildcard : rule->range.bits == 128;
+    const bool exact = rule->name ? names_inner_host(policy, rule) : rule->range.bits == 128;
     switch (target->kind) {
     case ADDRESS_PUBLIC:
         return true;
@@ -346,18 +373,25 @@ static bool rule_opens(const struct egress_rule *rule, const struct egress_targe
     return false;
 }
 
-static bool any_rule(const struct egress_policy *policy, const struct egress_target *target,
-                     bool (*test)(const struct egress_rule *, const struct egress_target *))
+static bool opens(const struct egress_policy *policy, const struct egress_target *target)
 {
     for (size_t i = 0; i < policy->count; i++)
-        if (test(&policy->rules[i], target))
+        if (rule_opens(policy, &policy->rules[i], target))
+            return true;
+    return false;
+}
+
+static bool lists(const struct egress_policy *policy, const struct egress_target *target)
+{
+    for (size_t i = 0; i < policy->count; i++)
+        if (matches_target(&policy->rules[i], target))
             return true;
     return false;
 }
 
 bool egress_is_public(const struct egress_policy *ranges, const struct egress_target *target)
 {
-    return target->kind == ADDRESS_PUBLIC || any_rule(ranges, target, rule_opens);
+    return target->kind == ADDRESS_PUBLIC || opens(ranges, target);
 }
 
 enum egress_verdict egress_judge(const struct egress_policy *wish,
@@ -367,11 +401,11 @@ enum egress_verdict egress_judge(const struct egress_policy *wish,
 {
     const bool public = egress_is_public(ranges, target);
 
-    if (!public && !any_rule(grant, target, rule_opens))
+    if (!public && !opens(grant, target))
         return EGRESS_NOT_PUBLIC;
-    if (public && !grant->public && !any_rule(grant, target, matches_target))
+    if (public && !grant->public && !lists(grant, target))
         return EGRESS_NOT_GRANTED;
-    if (wish && !(public && wish->public) && !any_rule(wish, target, matches_target))
+    if (wish && !(public && wish->public) && !lists(wish, target))
         return EGRESS_NOT_WISHED;
     return EGRESS_ALLOWED;
 }

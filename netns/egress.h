@@ -1,7 +1,7 @@
 /* Egress policies: where a sandbox may connect to.
  *
  * A policy is a list of entries, written with commas between them:
- *     none | public | NAME[:PORTS] | *.NAME[:PORTS] | ADDRESS[/BITS][:PORTS]
+ *     none | public | [private=]NAME[:PORTS] | *.NAME[:PORTS] | ADDRESS[/BITS][:PORTS]
  * PORTS is N or N-M, and an IPv6 address takes brackets when ports follow.
  *
  * Two policies judge each connection, and both must admit it. The operator's *grant* is the
@@ -12,12 +12,14 @@
 #include "base/error.h"
 #include "netns/address.h"
 
+#define EGRESS_PRIVATE_PREFIX "private="
 #define EGRESS_RULES_MAX 256
 #define EGRESS_TEXT_MAX 8192 /* of a formatted policy, with its NUL */
 
 struct egress_rule {
     char *name;    /* lower case, with no "*." and no final dot; NULL for a range */
     bool wildcard; /* every name below `name`, but not `name` itself */
+    bool private;  /* `name` is meant to lead to an address that is not public */
     struct address_range range;
     uint16_t first_port, last_port;
 };

@@ -27,7 +27,7 @@ static int admit_host(char *authority, uint64_t port, struct egress_policy *poli
         return 0;
     }
 
-    AUTO_FREE char *entry = str_format("%s:%u", authority, (unsigned)port);
+    AUTO_FREE char *entry = str_format(EGRESS_PRIVATE_PREFIX "%s:%u", authority, (unsigned)port);
     if (!entry)
         return error_oom(err);
     if (egress_add(policy, entry, err) < 0)

@@ -62,6 +62,14 @@ static void deny(struct client *client, const struct egress_target *target, cons
     report_connection(client, OUTCOME_DENIED, target, reason);
 }
 
+static const char *option_that_grants(const struct egress_target *target)
+{
+    if (target->kind == ADDRESS_LOOPBACK)
+        return "--host-port";
+    return target->name && target->kind != ADDRESS_LOCAL ? "--egress " EGRESS_PRIVATE_PREFIX "NAME"
+                                                         : "--egress";
+}
+
 static void deny_by_policy(struct client *client, const struct egress_target *target,
                            enum egress_verdict verdict)
 {
@@ -78,8 +86,7 @@ static void deny_by_policy(struct client *client, const struct egress_target *ta
     else
         snprintf(reason, sizeof(reason),
                  "it is %s, which only the operator can grant (`bulkhead workspace set %s`)",
-                 address_kind_text(target->kind),
-                 target->kind == ADDRESS_LOOPBACK ? "--host-port" : "--egress");
+                 address_kind_text(target->kind), option_that_grants(target));
     deny(client, target, reason);
 }
 

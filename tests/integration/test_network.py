@@ -109,17 +109,25 @@ def test_a_name_admits_its_address_only_for_the_sandbox_that_asked(daemon, dial,
     wait_note(asker, rf"denied: allowed.test:{allowed.port + 1} \({PUBLIC}\): .*`egress`")
 
 
-def test_a_name_that_turns_private_gains_nothing(daemon, outside, dial):
-    public = outside.serve(PUBLIC, greet("public"), name="turncoat.test")
+@pytest.mark.parametrize("listed_by", ["tenant", "operator"])
+def test_a_name_that_turns_private_gains_nothing(daemon, outside, dial, listed_by):
+    name = f"{listed_by}.example"
+    public = outside.serve(PUBLIC, greet("public"), name=name)
     private = outside.serve(PRIVATE, greet("private"), port=public.port)
-    instance = daemon.create(dial.spec(egress=["turncoat.test"]), workspace="turncoat")
-    assert dial(instance, "turncoat.test", public.port) == "public"
+    if listed_by == "operator":
+        daemon.cli("workspace", "set", listed_by, "--egress", name)
+    instance = daemon.create(dial.spec(egress=[name]), workspace=listed_by)
+    assert dial(instance, name, public.port) == "public"
 
-    outside.dns.records["turncoat.test"] = [PRIVATE]
-    assert dial(instance, "turncoat.test", public.port) == RESET
+    for address in (PRIVATE, f"::ffff:{PRIVATE}"):
+        outside.dns.records[name] = [address]
+        assert dial(instance, name, public.port) == RESET
     assert private.connections == 0
-    line = daemon.wait_log(rf".*egress denied: turncoat.test:\d+ \({PRIVATE}\).*private.*")[0]
+    line = daemon.wait_log(rf".*egress denied: {name}:\d+ \({PRIVATE}\).*private=NAME.*")[0]
     assert json.loads(line)["instance"] == instance.id
+
+    daemon.cli("workspace", "set", listed_by, "--egress", f"private={name}")
+    wait_for(lambda: dial(instance, name, public.port) == "private")
 
 
 @pytest.mark.parametrize("egress", ["none", []])

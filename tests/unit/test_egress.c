@@ -58,6 +58,7 @@ static void test_policies_have_one_spelling(UNUSED void **state)
         { "API.Example.COM.:443", "api.example.com:443" },
         { "*.example.org:*", "*.example.org" },
         { "_srv._tcp.a-b.example:8000-8099", "_srv._tcp.a-b.example:8000-8099" },
+        { "private=DB.example.com:5432,private=10.0.0.1", "private=db.example.com:5432,10.0.0.1" },
         { "192.0.2.7/32:5432", "192.0.2.7:5432" },
         { "10.1.2.3/12", "10.0.0.0/12" },
         { "0.0.0.0/0:443", "0.0.0.0/0:443" },
@@ -86,6 +87,8 @@ static void test_a_bad_entry_is_named_with_its_fix(UNUSED void **state)
         { "a.example:9-8", "bad port" },
         { "a.example:", "bad port" },
         { "*", "write \"public\"" },
+        { "private=*.example.com", "name one host" },
+        { "private=", "is not a name" },
         { "public:443", "0.0.0.0/0:443" },
         { "a.*.example", "is not a name" },
         { "a..example", "is not a name" },
@@ -193,6 +196,16 @@ static void test_verdicts(UNUSED void **state)
         { PRIVATE, "10.0.0.0/8", "public", "10.0.0.1" },
         { PRIVATE, NULL, "public", "169.254.169.254" },
         { PRIVATE, NULL, "public", "192.0.2.7", .own = true },
+
+        /* Nor does a name of the operator's allow-list that somebody outside may own. */
+        { PRIVATE, NULL, "a.example", "10.0.0.1", "a.example" },
+        { PRIVATE, NULL, "a.example", "192.0.2.7", "a.example", .own = true },
+        { PRIVATE, "private=a.example", "a.example", "10.0.0.1", "a.example" },
+        { PRIVATE, NULL, "a.notcorp", "10.0.0.1", "a.notcorp" },
+        { PRIVATE, NULL, "private=a.example", "169.254.169.254", "a.example" },
+        { YES, "a.example", "private=a.example", "10.0.0.1", "a.example" },
+        { YES, NULL, "public,a.example", "10.0.0.1", "a.example" },
+        { YES, NULL, "db", "10.0.0.1", "db" },
 
         /* The operator's opens what it can be taken to mean. */
         { YES, NULL, "db.corp:443", "10.0.0.1", "db.corp" },

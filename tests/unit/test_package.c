@@ -95,7 +95,7 @@ static void test_installs_may_reach_their_mirror(UNUSED void **state)
         unsigned host_port;
         const char *credential;
     } cases[] = {
-        { "https://mirror.corp/simple", "https://mirror.corp/simple/", "mirror.corp:443" },
+        { "https://mirror.corp/simple", "https://mirror.corp/simple/", "private=mirror.corp:443" },
         { "http://me:p@ss@10.0.0.1:81/a@b/", "http://10.0.0.1:81/a@b/", "10.0.0.1:81", 0,
           "me:p@ss" },
         { "http://localhost:4873", "http://localhost:4873/", "none", 4873 },
