@@ -215,22 +215,22 @@ bool address_range_covers(const struct address_range *outer, const struct addres
     return outer->bits <= inner->bits && address_range_contains(outer, &inner->base);
 }
 
-static enum address_kind look_up_kind(const struct address *address)
+struct address address_translate(const struct address *address)
 {
-    for (size_t i = 0; i < ARRAY_LEN(kinds); i++)
-        if (address_range_contains(&kinds[i].range, address))
-            return kinds[i].kind;
-    return ADDRESS_UNUSABLE;
+    for (size_t i = 0; i < ARRAY_LEN(translations); i++)
+        if (address_range_contains(&translations[i].range, address))
+            return from_ipv4_bytes(address->bytes + translations[i].offset);
+    return *address;
 }
 
 enum address_kind address_classify(const struct address *address)
 {
-    for (size_t i = 0; i < ARRAY_LEN(translations); i++)
-        if (address_range_contains(&translations[i].range, address)) {
-            const struct address carried = from_ipv4_bytes(address->bytes + translations[i].offset);
-            return look_up_kind(&carried);
-        }
-    return look_up_kind(address);
+    const struct address meant = address_translate(address);
+
+    for (size_t i = 0; i < ARRAY_LEN(kinds); i++)
+        if (address_range_contains(&kinds[i].range, &meant))
+            return kinds[i].kind;
+    return ADDRESS_UNUSABLE;
 }
 
 const char *address_kind_text(enum address_kind kind)

@@ -55,7 +55,10 @@ const char *address_range_format(const struct address_range *range,
 bool address_range_contains(const struct address_range *range, const struct address *address);
 bool address_range_covers(const struct address_range *outer, const struct address_range *inner);
 
-/* An IPv6 address that a translator would turn into IPv4 has the kind of that IPv4 address. */
+/* The IPv4 address that a NAT64 or 6to4 address carries. Any other comes back as it is. */
+struct address address_translate(const struct address *address);
+
+/* An address has the kind of its translation. */
 enum address_kind address_classify(const struct address *address);
 
 /* For messages: "a private address". */

@@ -72,14 +72,22 @@ static int route_type(struct host_routes *routes, const struct address *address)
     return answer.route.rtm_type;
 }
 
+static bool is_own(struct host_routes *routes, const struct address *address)
+{
+    const int type = route_type(routes, address);
+    return type != RTN_UNICAST && type != RTN_UNREACHABLE;
+}
+
 enum address_kind host_classify(struct host_routes *routes, const struct address *address)
 {
     const enum address_kind kind = address_classify(address);
     if (kind != ADDRESS_PUBLIC && kind != ADDRESS_PRIVATE)
         return kind;
 
-    const int type = route_type(routes, address);
-    return type == RTN_UNICAST || type == RTN_UNREACHABLE ? kind : ADDRESS_OWN;
+    const struct address carried = address_translate(address);
+    if (is_own(routes, address) || (!address_equal(&carried, address) && is_own(routes, &carried)))
+        return ADDRESS_OWN;
+    return kind;
 }
 
 bool host_can_reach(struct host_routes *routes, const struct address *address)

@@ -48,6 +48,22 @@ static void test_addresses_have_their_kind(UNUSED void **state)
     }
 }
 
+static void test_translations(UNUSED void **state)
+{
+    static const char *const cases[][2] = {
+        { "64:ff9b::192.0.2.7", "192.0.2.7" },
+        { "2002:c000:207::1", "192.0.2.7" },
+        { "::ffff:192.0.2.7", "192.0.2.7" },
+        { "2001:db8::c000:207", "2001:db8::c000:207" },
+    };
+    char text[ADDRESS_TEXT_MAX];
+
+    for (size_t i = 0; i < ARRAY_LEN(cases); i++) {
+        const struct address given = address_of(cases[i][0]), meant = address_translate(&given);
+        assert_string_equal(address_format(&meant, text), cases[i][1]);
+    }
+}
+
 static void test_policies_have_one_spelling(UNUSED void **state)
 {
     static const char *const cases[][2] = {
@@ -284,6 +300,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_addresses_have_their_kind),
+        cmocka_unit_test(test_translations),
         cmocka_unit_test(test_policies_have_one_spelling),
         cmocka_unit_test(test_a_bad_entry_is_named_with_its_fix),
         cmocka_unit_test(test_a_policy_is_bounded),
