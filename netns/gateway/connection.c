@@ -199,7 +199,21 @@ static void on_relayed(void *userdata, bool broken)
     free_connection(userdata, broken);
 }
 
-static void on_dialled(void *userdata, int fd, const struct error *err)
+/* Closes a connection that the policies no longer admit. Returns whether it is still open. */
+static bool review(struct connection *connection)
+{
+    struct client *client = connection->client;
+    const struct egress_target *target = &connection->target;
+
+    if (connection->to_host_port ? registry_has_host_port(client, target->port)
+                                 : judge(client, target) == EGRESS_ALLOWED)
+        return true;
+    deny(client, target, "its grant was withdrawn, so the connection is closed");
+    free_connection(connection, true);
+    return false;
+}
+
+static void on_dialled(void *userdata, int fd, const struct address *peer, const struct error *err)
 {
     struct connection *connection = userdata;
     struct tenant *tenant = connection->client->tenant;
@@ -211,8 +225,16 @@ static void on_dialled(void *userdata, int fd, const struct error *err)
         return;
     }
 
-    report_connection(connection->client, OUTCOME_ALLOWED, &connection->target, NULL);
+    /* If another of the name's addresses answered, that is the one to record and to judge. */
     connection->outer_fd = fd;
+    if (peer && !connection->to_host_port && !address_equal(peer, &connection->target.address)) {
+        connection->target.address = *peer;
+        connection->target.kind = host_classify(tenant->gateway->routes, peer);
+        if (!review(connection))
+            return;
+    }
+
+    report_connection(connection->client, OUTCOME_ALLOWED, &connection->target, NULL);
     connection->relay =
         relay_new(tenant->gateway->base, connection->inner_fd, fd, on_relayed, connection);
     if (!connection->relay)
@@ -358,14 +380,8 @@ void connection_review_all(struct client *client)
 
     for (struct connection *connection = LIST_FIRST(&client->connections); connection;
          connection = next) {
-        const struct egress_target *target = &connection->target;
         next = LIST_NEXT(connection, entry);
-
-        if (connection->to_host_port ? registry_has_host_port(client, target->port)
-                                     : judge(client, target) == EGRESS_ALLOWED)
-            continue;
-        deny(client, target, "its grant was withdrawn, so the connection is closed");
-        free_connection(connection, true);
+        review(connection);
     }
 }
 

@@ -72,9 +72,11 @@ static void finish(struct dial *dial, const struct error *err)
     dial_done_fn *done = dial->done;
     void *userdata = dial->userdata;
     const int fd = err ? error_code(err) : take_fd(&dial->fd);
+    const bool direct = !err && !dial->by_proxy;
+    const struct address peer = dial->request.addresses[direct ? dial->next_address - 1 : 0];
 
     free_dial(dial);
-    done(userdata, fd, err);
+    done(userdata, fd, direct ? &peer : NULL, err);
 }
 
 static void fail(struct dial *dial, int code)

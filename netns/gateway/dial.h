@@ -18,8 +18,10 @@ struct dial_request {
 };
 
 /* `fd` is a connected, non-blocking socket that the callee owns, or negative with `err` filled.
- * The dial has been freed. Never called from inside dial_start(). */
-typedef void dial_done_fn(void *userdata, int fd, const struct error *err);
+ * `peer` is the address that answered: NULL on failure, and for a tunnel. The dial has been freed.
+ * Never called from inside dial_start(). */
+typedef void dial_done_fn(void *userdata, int fd, const struct address *peer,
+                          const struct error *err);
 
 /* Returns NULL when out of memory. */
 struct dial *dial_start(struct gateway *gateway, const struct dial_request *request,

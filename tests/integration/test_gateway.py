@@ -153,6 +153,10 @@ def test_a_withdrawn_grant_ends_its_connections_and_no_others(daemon, outside, d
     daemon.cli("workspace", "set", "shrinking", "--egress", f"public,{PRIVATE}")
     instance = daemon.create(dial.spec(), workspace="shrinking")
     assert python(instance, HOLD, PRIVATE, private.port, 1) == "1"
+    # Nothing listens on this name's public address, so the gateway dials its private one.
+    outside.dns.records["both.test"] = [OTHER_PUBLIC, PRIVATE]
+    instance.sh("getent hosts both.test")
+    assert python(instance, HOLD, OTHER_PUBLIC, private.port, 1) == "1"
     assert python(instance, HOLD, PUBLIC, public.port, 1) == "1"
 
     daemon.cli("workspace", "set", "shrinking", "--egress", "public")
