@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <linux/netfilter_ipv4.h>
 
+#include "base/clock.h"
 #include "base/fd.h"
 #include "base/str.h"
 #include "netns/gateway/dial.h"
@@ -16,6 +17,11 @@
  * get buffers that grow, as a fast transfer over a long path needs; the others get fixed ones. */
 #define ROOMY_CONNECTIONS_MAX 16
 #define TIGHT_BUFFER_BYTES (64 * KIB)
+
+/* For a minute after its end, a connection keeps one of the 28,000 ports that the host has toward
+ * that peer, which may be everybody's proxy. By default a workspace can take 20,480 at worst. */
+#define DIALS_PER_CONNECTION 10
+#define DIAL_WINDOW_US UINT64_C(60000000)
 
 #define AUTHORITY_MAX (NAME_LENGTH_MAX + sizeof(":65535"))
 
@@ -194,6 +200,26 @@ static bool has_room(struct client *client, const struct egress_target *target)
     return false;
 }
 
+static bool pay_for_dial(struct client *client, const struct egress_target *target)
+{
+    struct tenant *tenant = client->tenant;
+    const uint64_t dials = tenant->gateway->options.connections_max * DIALS_PER_CONNECTION;
+    const uint64_t now_us = clock_now_ms() * 1000;
+    char reason[256];
+
+    if (tenant->dials_paid_until_us < now_us + DIAL_WINDOW_US) {
+        tenant->dials_paid_until_us =
+            MAX(tenant->dials_paid_until_us, now_us) + DIAL_WINDOW_US / dials;
+        return true;
+    }
+    snprintf(reason, sizeof(reason),
+             "the workspace may open %" PRIu64 " connections a minute; reuse them, or raise "
+             "BULKHEAD_EGRESS_CONNECTIONS",
+             dials);
+    deny(client, target, reason);
+    return false;
+}
+
 static void on_relayed(void *userdata, bool broken)
 {
     free_connection(userdata, broken);
@@ -247,7 +273,7 @@ static void open_connection(struct client *client, int *fd, const struct egress_
 {
     struct tenant *tenant = client->tenant;
 
-    if (!has_room(client, target))
+    if (!has_room(client, target) || !pay_for_dial(client, target))
         return;
     AUTO_FREE char *name = target->name ? strdup(target->name) : NULL;
     struct connection *connection = name || !target->name ? malloc(sizeof(*connection)) : NULL;

@@ -52,6 +52,7 @@ struct tenant {
     size_t connection_count; /* DNS over TCP included */
     size_t roomy_count;      /* of those, the ones whose buffers may grow */
     size_t query_count;
+    uint64_t dials_paid_until_us;
 };
 
 /* A sandbox. */

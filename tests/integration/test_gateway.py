@@ -125,6 +125,16 @@ def test_connections_are_capped_for_each_workspace(daemon, outside, dial):
     assert dial(sibling, PUBLIC, server.port)[:3] == "GET"
 
 
+def test_new_connections_are_paced_for_each_workspace(daemon, outside, dial):
+    target = (PUBLIC, outside.serve(PUBLIC, greet("hello")).port)
+    hasty = daemon.create(dial.spec(), workspace="hasty")
+    assert dial.many(hasty, [target] * 240) == ["hello"] * 240
+    wait_for(lambda: RESET in dial.many(hasty, [target] * 40))
+    wait_note(hasty, "may open 240 connections a minute")
+    assert dial(daemon.create(dial.spec(), workspace="patient"), *target) == "hello"
+    wait_for(lambda: dial(hasty, *target) == "hello")
+
+
 def test_a_connection_counts_until_its_last_bytes_are_delivered(daemon, outside, dial):
     script = """
 import socket, sys
