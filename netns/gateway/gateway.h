@@ -31,6 +31,7 @@ struct gateway {
     struct event *orders;
     bool failed; /* an order could not be carried out, so we must not go on */
     LIST_HEAD(, tenant) tenants;
+    uint64_t tenants_made;
 
     struct msg_queue reports;
     struct event *report_room, *report_timer;
@@ -45,6 +46,7 @@ struct tenant {
     LIST_ENTRY(tenant) entry;
     struct gateway *gateway;
     uint32_t slot;
+    uint64_t serial; /* tells it from an earlier network in the same slot */
     struct event *relay_listener;
     struct event *dns_listener;
     LIST_HEAD(, client) clients;

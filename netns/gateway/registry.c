@@ -127,6 +127,7 @@ static struct tenant *ensure_tenant(struct gateway *gateway, uint32_t slot)
     if (tenant) {
         tenant->gateway = gateway;
         tenant->slot = slot;
+        tenant->serial = gateway->tenants_made++;
         LIST_INSERT_HEAD(&gateway->tenants, tenant, entry);
     }
     return tenant;
@@ -307,6 +308,7 @@ struct client *registry_identify(struct tenant *tenant, const struct sockaddr_in
 {
     struct gateway *gateway = tenant->gateway;
     const uint32_t slot = tenant->slot;
+    const uint64_t serial = tenant->serial;
     const uint32_t address = ntohl(source->sin_addr.s_addr);
 
     struct client *client = find_client(tenant, address);
@@ -315,7 +317,12 @@ struct client *registry_identify(struct tenant *tenant, const struct sockaddr_in
 
     /* A sandbox is announced before it starts, but its first packet can overtake the news. */
     read_orders(gateway);
-    return gateway->failed ? NULL : find_client(find_tenant(gateway, slot), address);
+
+    /* The news may also be of a new network, where a dead sandbox's address is another's. */
+    tenant = find_tenant(gateway, slot);
+    if (gateway->failed || !tenant || tenant->serial != serial)
+        return NULL;
+    return find_client(tenant, address);
 }
 
 int registry_start(struct gateway *gateway, struct error *err)

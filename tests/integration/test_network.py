@@ -109,6 +109,28 @@ def test_a_name_admits_its_address_only_for_the_sandbox_that_asked(daemon, dial,
     wait_note(asker, rf"denied: allowed.test:{allowed.port + 1} \({PUBLIC}\): .*`egress`")
 
 
+def test_a_sandbox_cannot_take_a_siblings_address(daemon, dial, allowed):
+    script = """
+import errno, socket, sys
+FREEBIND, TRANSPARENT = 15, 19
+for source, option in ((sys.argv[1], FREEBIND), (sys.argv[1], TRANSPARENT), ("", FREEBIND)):
+    try:
+        s = socket.socket()
+        s.setsockopt(socket.SOL_IP, option, 1)
+        s.bind((source, 0))
+        s.connect((sys.argv[2], int(sys.argv[3])))
+        s.send(b"x")
+        print(s.recv(100).decode().strip())
+    except OSError as error:
+        print(errno.errorcode[error.errno].replace("EPIPE", "ECONNRESET"))
+"""
+    wide = daemon.create(dial.spec(), id="wide", workspace="posing")
+    tight = daemon.create(dial.spec(egress="none"), workspace="posing")
+    arguments = (script, start_greeter(wide, 7000), PUBLIC, allowed.port)
+    assert python(tight, *arguments).split() == ["ENETUNREACH", "EPERM", "ECONNRESET"]
+    assert python(wide, *arguments).split() == ["allowed", "EPERM", "allowed"]
+
+
 @pytest.mark.parametrize("listed_by", ["tenant", "operator"])
 def test_a_name_that_turns_private_gains_nothing(daemon, outside, dial, listed_by):
     name = f"{listed_by}.example"
