@@ -210,6 +210,12 @@ def test_a_client_reads_an_event_as_the_policy_did(proxied, lines, result):
     assert json.loads("".join(data)) == {"result": result}
 
 
+def test_an_error_beside_the_result_does_not_hide_a_list(guarded):
+    request = message("tools/list", addToAnswer={"error": {"code": 1, "message": "x"}})
+    text = post(guarded, json.dumps(request)).text
+    assert '"error"' in text and "delete" not in text
+
+
 def test_message_limit(proxied):
     def answer(size):
         return post(proxied, READ, **script(JSON_HEAD + '"', {"repeat": ["x", size - 2]}, '"'))
