@@ -264,7 +264,8 @@ static int start_init(struct box *box, struct error *err)
         setup_run(&setup);
 
     box->exited = event_new(launcher->base, box->init.pidfd, EV_READ, on_init_exited, box);
-    if (!box->exited || event_add(box->exited, NULL) < 0)
+    if (!box->exited || event_priority_set(box->exited, PRIORITY_CLEAN_UP) < 0 ||
+        event_add(box->exited, NULL) < 0)
         return error_oom(err);
     box_set_state(box, BOX_ALIVE);
     return 0;

@@ -209,9 +209,25 @@ static int take_namespace(struct launcher *launcher, struct error *err)
     return 0;
 }
 
+/* It looks for new work after each clean-up, so a launch waits behind one death and not hundreds.
+ */
+static struct event_base *new_base(void)
+{
+    struct event_config *config = event_config_new();
+    struct event_base *base = NULL;
+
+    if (config && event_config_set_max_dispatch_interval(config, NULL, 1, PRIORITY_CLEAN_UP) == 0)
+        base = event_base_new_with_config(config);
+    if (config)
+        event_config_free(config);
+    if (base && event_base_priority_init(base, PRIORITY_COUNT) < 0)
+        event_base_free(take_ptr(base));
+    return base;
+}
+
 static int make_loop(struct launcher *launcher, struct error *err)
 {
-    struct event_base *base = launcher->base = event_base_new();
+    struct event_base *base = launcher->base = new_base();
     if (!base)
         return error_say(err, EMFILE, "cannot create an event loop");
 

@@ -24,6 +24,13 @@
 
 struct launcher;
 
+/* libevent gives an event the middle one unless told otherwise. */
+enum {
+    PRIORITY_USUAL = 1,
+    PRIORITY_CLEAN_UP,
+    PRIORITY_COUNT
+};
+
 /* A process in a sandbox, as init has reported it. */
 struct process {
     TAILQ_ENTRY(process) link;
