@@ -76,7 +76,7 @@ npm_fetch() {
         throw new Error("a dependency has to be built from git or from a directory, " +
             "and no program may run beside the credential of the mirror");
     };' >/tmp/start-nothing.cjs
-    registry=$(npm config get registry)
+    registry=${MIRROR:-$(npm config get registry)}
     printf '%s:_authToken=%s\n' "${registry#*:}" "$CREDENTIAL" >/tmp/npmrc
     unset CREDENTIAL
     NODE_OPTIONS=--require=/tmp/start-nothing.cjs \

@@ -1,6 +1,7 @@
 """What a sandbox can reach. Every address here is one that the test has made."""
 
 import json
+import os
 import re
 import shlex
 import socket
@@ -14,6 +15,7 @@ from harness.outside import PUBLIC_V6, greet
 
 RESET, UNRESOLVED, REFUSED = "- reset", "- unresolved", "- Connection refused"
 GATEWAY = "254.254.0.1"
+WORKSPACES = 100 if os.environ.get("BULKHEAD_TEST_LONG") else 20
 
 GREETER = """
 import os, socket, sys
@@ -163,24 +165,15 @@ def test_none_lets_neither_a_connection_nor_a_name_out(daemon, outside, dial, al
     assert not [name for name in outside.dns.asked if "stolen-data" in name]
 
 
-@pytest.mark.parametrize("way", ["api", "event", "file"])
-def test_an_empty_list_denies_however_it_arrives(allowed, make_daemon, redis, scratch, way):
-    daemon = make_daemon(REDIS_URL=redis.url)
-    events = redis.subscribe()
+def test_an_empty_list_survives_a_clients_file(daemon, allowed, scratch):
+    """test_ways_in.py has the other ways."""
     script = f"bash -c 'exec 3<>/dev/tcp/{PUBLIC}/{allowed.port}; echo >&3; cat <&3'"
-
-    for name, fields, answer in (("shut", {"egress": []}, ""), ("open", {}, "allowed\n")):
-        spec = shell_spec(**fields)
-        if way == "api":
-            daemon.create(spec, name)
-        elif way == "event":
-            redis.created(name, spec)
-            events.until(name, "running")
-        else:
-            (scratch / "mcp.json").write_text(json.dumps({"mcpServers": {name: {
-                "command": spec["command"], "args": spec["args"], **fields}}}))
-            daemon.cli("up", scratch / "mcp.json")
-        assert Instance(daemon, name, None, None).sh(script, check=False).stdout == answer
+    server = {key: shell_spec()[key] for key in ("command", "args")}
+    servers = {"shut": {**server, "egress": []}, "open": server}
+    (scratch / "mcp.json").write_text(json.dumps({"mcpServers": servers}))
+    daemon.cli("up", scratch / "mcp.json")
+    answers = [Instance(daemon, name, None, None).sh(script, check=False) for name in servers]
+    assert [answer.stdout for answer in answers] == ["", "allowed\n"]
 
 
 def test_a_spec_cannot_widen_its_grant(daemon, dial):
@@ -311,7 +304,7 @@ with socket.socket(type=socket.SOCK_DGRAM) as s:
         assert sink.recv(100) == b"from the host"
 
 
-def test_a_hundred_workspaces_leave_nothing(make_daemon):
+def test_deleted_workspaces_leave_nothing(make_daemon):
     daemon = make_daemon(WARM_POOL_SIZE=0)
 
     def census():
@@ -335,7 +328,7 @@ def test_a_hundred_workspaces_leave_nothing(make_daemon):
     wait_for(lambda: daemon.pids("gateway"))
     daemon.create(workspace="stays")
     before = census()
-    for start in range(0, 100, 25):
-        busy = cycle([f"tenant-{start + i}" for i in range(25)])
-        assert busy["descriptors"][1] >= before["descriptors"][1] + 48
+    for start in range(0, WORKSPACES, 10):
+        busy = cycle([f"tenant-{start + i}" for i in range(10)])
+        assert busy["descriptors"][1] >= before["descriptors"][1] + 18
     wait_for(lambda: census() == before, f"{before}")

@@ -1,4 +1,7 @@
-"""Prepared packages, with the real npm and uv against mocks on the test's own network."""
+"""Prepared packages, with the real npm and uv against mocks on the test's own network.
+
+npm is slow, so what does not depend on the tool is tried with uv. BULKHEAD_TEST_LONG=1 uses both.
+"""
 
 import concurrent.futures
 import io
@@ -13,6 +16,9 @@ from harness import BULKHEAD, EXAMPLE, FIXTURES, Api, Instance, McpClient, Proce
 from harness import images, node_image, oci, require_tool, wait_for
 from harness.mirrors import NpmRegistry, PythonIndex
 from harness.outside import PRIVATE, PUBLIC, greet
+
+LONG = bool(os.environ.get("BULKHEAD_TEST_LONG"))
+long_form = pytest.mark.skipif(not LONG, reason="needs BULKHEAD_TEST_LONG")
 
 NODE_SERVER = """#!/usr/bin/env node
 const shell = require("path").join(__dirname, "shell.py");
@@ -71,20 +77,29 @@ def npm(outside):
     registry.open.set()
 
 
+@pytest.fixture
+def pypi(outside):
+    index = PythonIndex()
+    index.url = f"http://pypi.test:{outside.serve(PUBLIC, index, name='pypi.test').port}/simple"
+    publish_wheel(index, "1.0.0")
+    yield index
+    index.open.set()
+
+
 @pytest.fixture(params=["npx", "uvx"])
 def tool(request, outside):
     """The same package for either tool, in a mirror on the LAN that asks for a credential."""
     if request.param == "npx":
         mirror = NpmRegistry("mirror-secret")
-        url = f"http://mirror.corp:{outside.serve(PRIVATE, mirror, name='mirror.corp').port}"
+        url = f"http://lan.example:{outside.serve(PRIVATE, mirror, name='lan.example').port}"
         mirror.settings = {"BULKHEAD_NPM_REGISTRY": url, "BULKHEAD_NPM_TOKEN": "mirror-secret"}
         mirror.release = lambda version: publish_node(
             mirror, version, scripts={"postinstall": SNOOP % "seen"}, hasInstallScript=True)
         mirror.argv = ["npx", "-y", "shell-mcp"]
     else:
         mirror = PythonIndex("me:mirror-secret")
-        port = outside.serve(PRIVATE, mirror, name="mirror.corp").port
-        url = f"http://me:mirror-secret@mirror.corp:{port}/simple"
+        port = outside.serve(PRIVATE, mirror, name="lan.example").port
+        url = f"http://me:mirror-secret@lan.example:{port}/simple"
         mirror.settings = {"BULKHEAD_PYPI_INDEX": url}
         snoop = f"import os; p = sitedir + '/seen'; os.path.exists(p) or os.system({SNOOP!r} % p)"
         mirror.release = lambda version: publish_wheel(mirror, version, **{"snoop.pth": snoop})
@@ -118,6 +133,8 @@ def test_a_package_is_installed_once_and_stays_until_update(tool, make_daemon):
     second = daemon.create(spec)
     assert second.sh('echo $VERSION; cat "$CODE/note"', check=False).stdout == "1.0.0\n"
     assert len(tool.requests) == requests
+    if tool.argv[0] == "npx" and not LONG:
+        return
 
     assert daemon.cli("update", instance.id, check=False).returncode == 1
     instance.wait_status("running")
@@ -130,31 +147,44 @@ def test_a_package_is_installed_once_and_stays_until_update(tool, make_daemon):
     assert is_version(daemon.create(spec), "1.1.0")
 
 
-def test_a_slow_install_is_visible_shared_and_not_start_up(npm, make_daemon):
-    daemon = make_daemon(BULKHEAD_NPM_REGISTRY=npm.url)
-    spec = command("npx", "-y", "shell-mcp@1")
-    npm.open.clear()
+def test_a_slow_install_is_visible_shared_and_outlives_its_client(pypi, make_daemon):
+    daemon = make_daemon(BULKHEAD_PYPI_INDEX=pypi.url)
+    spec = command("uvx", "shell-mcp>=1")
+    pypi.open.clear()
 
     def state(name):
         return daemon.api.get(f"/instances/{name}").json.get("state")
 
+    with pytest.raises(TimeoutError):
+        daemon.create(spec, "first", timeout=0.5)
     with concurrent.futures.ThreadPoolExecutor() as pool:
-        made = [pool.submit(daemon.create, spec, name) for name in ("first", "second")]
+        second = pool.submit(daemon.create, spec, "second")
         try:
-            wait_for(lambda: npm.requests and state("first") == state("second") == "installing")
+            wait_for(lambda: pypi.requests and state("first") == state("second") == "installing")
         finally:
-            npm.open.set()
-        assert all(is_version(future.result(), "1.0.0") for future in made)
-    assert npm.downloads("shell-mcp") == 1
+            pypi.open.set()
+        assert is_version(second.result(), "1.0.0")
+    wait_for(lambda: state("first") == "running")
+    assert pypi.requests.count("/simple/shell-mcp/") == 1
 
     assert is_version(daemon.create(spec, workspace="other"), "1.0.0")
-    assert npm.downloads("shell-mcp") == 2, "another workspace runs an install of its own"
+    assert pypi.requests.count("/simple/shell-mcp/") == 2, "another workspace installs its own"
     assert len(layers(daemon)) == 2
     daemon.api.delete("/workspaces/other", expect=200)
     wait_for(lambda: len(layers(daemon)) == 1)
 
 
-def test_a_failed_install_says_why_and_leaves_nothing(npm, make_daemon):
+def test_a_failed_install_says_why_and_leaves_nothing(pypi, make_daemon):
+    daemon = make_daemon(BULKHEAD_PYPI_INDEX=pypi.url)
+    reply = daemon.post_instance(command("uvx", "no-such-package"))
+    assert reply.status >= 400 and re.search("cannot install no-such-package.*not found", reply.text)
+    reply = daemon.post_instance(command("uvx", "--from", "shell-mcp", "other"))
+    assert reply.status >= 400 and "no program named other (it has: shell-mcp)" in reply.text
+    wait_for(lambda: not layers(daemon))
+
+
+@long_form
+def test_a_failed_npm_install_says_why(npm, make_daemon):
     publish_node(npm, "1.0.0", name="two-programs", bin={"a": "server.js", "b": "shell.py"})
     daemon = make_daemon(BULKHEAD_NPM_REGISTRY=npm.url)
 
@@ -174,32 +204,27 @@ def test_an_install_has_its_own_deadline(npm, make_daemon):
     wait_for(lambda: not daemon.pids("node") and not layers(daemon))
 
 
-def test_the_start_up_time_begins_after_the_install(npm, make_daemon):
+def test_an_install_has_no_grants_and_no_start_up_limit(npm, outside, make_daemon):
+    database = outside.serve(PRIVATE, greet("database"))
+    probe = f"echo >/dev/tcp/{PRIVATE}/{database.port}"
     npm.publish("slow", "1.0.0", {"server": f"#!/bin/sh\nexec {EXAMPLE}"}, bin="server",
-                scripts={"postinstall": "sleep 4"})
-    daemon = make_daemon(BULKHEAD_NPM_REGISTRY=npm.url, STARTUP_TIMEOUT="3s",
-                         BULKHEAD_HOST_MOUNTS=EXAMPLE.parent)
+                scripts={"postinstall": f"bash -c '{probe}'; sleep 3"})
+    daemon = make_daemon(BULKHEAD_NPM_REGISTRY=npm.url, BULKHEAD_EGRESS=f"public,{PRIVATE}",
+                         STARTUP_TIMEOUT="3s", BULKHEAD_HOST_MOUNTS=EXAMPLE.parent)
     mounts = [{"source": str(EXAMPLE), "target": str(EXAMPLE)}]
     instance = daemon.create(command("npx", "-y", "slow", mounts=mounts))
     assert instance.mcp.text("echo", {"message": "up"}) == "up"
 
-
-def test_an_install_gets_none_of_the_workspaces_grants(npm, outside, make_daemon):
-    database = outside.serve(PRIVATE, greet("database"))
-    probe = f"bash -c 'echo >/dev/tcp/{PRIVATE}/{database.port}'"
-    publish_node(npm, "2.0.0", scripts={"postinstall": f"{probe}; true"})
-    daemon = make_daemon(BULKHEAD_NPM_REGISTRY=npm.url, BULKHEAD_EGRESS=f"public,{PRIVATE}")
-    instance = daemon.create(command("npx", "-y", "shell-mcp"))
     assert f"egress denied: {PRIVATE}" in daemon.cli("logs", instance.id).stdout
     assert database.connections == 0
-    instance.sh(probe)
+    daemon.cli("exec", instance.id, "--", "bash", "-c", f"{probe}; true")
     wait_for(lambda: database.connections == 1)
 
 
-def test_another_form_runs_as_typed_through_the_gateway(npm, make_daemon):
+def test_another_form_runs_as_typed_through_the_gateway(pypi, make_daemon):
     daemon = make_daemon()
-    instance = daemon.create(command("npx", "-y", f"--registry={npm.url}", "shell-mcp"))
-    assert "/_npx/" in instance.sh("echo $CODE").stdout
+    instance = daemon.create(command("uvx", f"--default-index={pypi.url}", "shell-mcp"))
+    assert "/.cache/uv/" in instance.sh("echo $CODE").stdout
     assert not layers(daemon)
 
 
@@ -212,7 +237,7 @@ def test_an_image_with_no_installer_runs_the_command_as_typed(daemon, shell):
     assert instance.mcp.text("echo", {"message": "up"}) == "up"
 
 
-@pytest.mark.skipif(not os.environ.get("BULKHEAD_TEST_LONG"), reason="needs BULKHEAD_TEST_LONG")
+@long_form
 def test_a_package_is_prepared_on_an_image(npm, make_daemon):
     npm.publish("in-image", "1.0.0", {"server": f"#!/bin/sh\nexec {oci.SERVER}"}, bin="server")
     archive = io.BytesIO()
@@ -266,9 +291,20 @@ def test_no_script_runs_beside_the_credential(outside, make_daemon):
     assert reply.status >= 400 and "no program may run beside" in reply.text
 
 
+def test_no_source_package_is_built_beside_the_credential(outside, make_daemon):
+    index = PythonIndex("me:mirror-secret")
+    index.publish_source("unbuilt", "1.0.0", "import os; exit(os.environ['CREDENTIAL'][::-1])")
+    place = f"{PUBLIC}:{outside.serve(PUBLIC, index).port}/simple"
+    daemon = make_daemon(BULKHEAD_PYPI_INDEX=f"http://me:mirror-secret@{place}")
+
+    reply = daemon.post_instance(command("uvx", "unbuilt"))
+    assert reply.status >= 400 and "--no-build" in reply.text
+    assert "mirror-secret"[::-1] not in reply.text and "mirror-secret" not in reply.text
+
+
 def test_run_installs_the_official_filesystem_server(npm, scratch):
     require_tool("npx")
-    npm.publish_installed()
+    npm.publish_installed(whole=LONG)
     environment = {"BULKHEAD_NPM_REGISTRY": npm.url, "HOME": scratch}
 
     for npm.online in (True, False):
@@ -285,7 +321,7 @@ def test_run_installs_the_official_filesystem_server(npm, scratch):
 
 
 def test_server_memory_keeps_its_data_through_a_sleep(npm, make_daemon):
-    npm.publish_installed()
+    npm.publish_installed(whole=LONG)
     daemon = make_daemon(BULKHEAD_NPM_REGISTRY=npm.url)
     spec = command("npx", "-y", "@modelcontextprotocol/server-memory", idle_timeout="1s")
     instance = daemon.create(spec, timeout=300)

@@ -14,6 +14,8 @@ import zipfile
 
 from . import host
 
+SDK_STDIO_NEEDS = ("ajv", "ajv-formats", "zod", "zod-to-json-schema")
+
 
 class Mirror:
     """Serves `files`. `open` can be cleared to hold every request, and `online` to refuse them."""
@@ -71,11 +73,23 @@ def pack(add):
     return gzip.compress(archive.getvalue(), 1)
 
 
+def pack_texts(top, files):
+    def add(tar):
+        for path, text in files.items():
+            member = tarfile.TarInfo(f"{top}/{path}")
+            member.size, member.mode = len(text.encode()), 0o755
+            tar.addfile(member, io.BytesIO(text.encode()))
+
+    return pack(add)
+
+
 @functools.cache
 def pack_directory(directory):
     """Leaves out what a server never loads, which halves the time of an install."""
     def wanted(member):
         unused = member.name.endswith(("/node_modules", ".map", ".ts", ".cts", ".mts", ".md"))
+        if directory.name in ("sdk", "zod"):
+            unused |= member.name.endswith(("/cjs", ".cjs", "/examples", "/src"))
         return None if unused else member
 
     return pack(lambda tar: tar.add(directory, "package", filter=wanted))
@@ -96,21 +110,21 @@ class NpmRegistry(Mirror):
 
     def publish(self, name, version, files, **fields):
         manifest = {"name": name, "version": version, **fields}
+        archive = pack_texts("package", {"package.json": json.dumps(manifest), **files})
+        self.add(manifest, lambda: archive)
 
-        def add(tar):
-            for path, text in {"package.json": json.dumps(manifest), **files}.items():
-                member = tarfile.TarInfo(f"package/{path}")
-                member.size, member.mode = len(text.encode()), 0o755
-                tar.addfile(member, io.BytesIO(text.encode()))
+    def publish_installed(self, whole=True):
+        """Offers every package of the tests' own node_modules, the official servers among them.
 
-        self.add(manifest, lambda: pack(add))
-
-    def publish_installed(self):
-        """Offers every package of the tests' own node_modules, the official servers among them."""
+        Unless `whole`, the SDK depends only on what a stdio server loads: a tenth of the packages.
+        """
         lock = json.loads((host.NODE_MODULES / ".package-lock.json").read_text())
         for path in lock["packages"]:
             directory = host.NODE_MODULES.parent / path
             manifest = json.loads((directory / "package.json").read_text())
+            if not whole and manifest["name"] == "@modelcontextprotocol/sdk":
+                needs = manifest["dependencies"]
+                manifest["dependencies"] = {name: needs[name] for name in SDK_STDIO_NEEDS}
             self.add(manifest, functools.partial(pack_directory, directory))
 
     def index(self, path, base):
@@ -145,6 +159,13 @@ class PythonIndex(Mirror):
             for path, text in files.items():
                 wheel.writestr(path, text)
         self.files[f"/simple/{name}/{stem}-py3-none-any.whl"] = archive.getvalue
+
+    def publish_source(self, name, version, backend):
+        """Offers only a source archive, whose build imports the module `backend`."""
+        project = '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]\n'
+        files = {"pyproject.toml": project, "backend.py": backend}
+        archive = pack_texts(f"{name}-{version}", files)
+        self.files[f"/simple/{name}/{name}-{version}.tar.gz"] = lambda: archive
 
     def index(self, path, _):
         links = "".join(
