@@ -10,6 +10,8 @@ import tempfile
 from pathlib import Path
 
 KERNEL = Path("/var/tmp/bulkhead-test/kernel")
+# On a busy host the kernel would take the emulated timer for a broken one, and panic.
+KERNEL_ARGUMENTS = "console=ttyS0 loglevel=2 panic=-1 mitigations=off no_timer_check"
 BOOT_MODULES = ("virtio_pci", "virtio_blk", "crc32c_generic", "ext4", "9pnet_virtio", "9p")
 MODULE_FOLDERS = ("arch", "crypto", "lib", "fs", "net", "drivers/block", "drivers/virtio")
 MODULE_FILES = ("drivers/net/veth", "drivers/net/dummy", "drivers/net/tun")
@@ -101,7 +103,7 @@ def command(disk, shares=None, kernel_arguments=""):
         "setpriv", "--pdeathsig=KILL", "qemu-system-x86_64", *accelerator(),
         "-smp", "2", "-m", "3G", "-nodefaults", "-nic", "none", "-display", "none", "-no-reboot",
         "-serial", "stdio", "-kernel", KERNEL / "vmlinuz", "-initrd", KERNEL / "initramfs",
-        "-append", f"console=ttyS0 loglevel=2 panic=-1 mitigations=off {kernel_arguments}",
+        "-append", f"{KERNEL_ARGUMENTS} {kernel_arguments}",
         "-drive", f"file={disk},format=raw,if=virtio,cache=unsafe",
     ]
     for tag, path in (shares or {}).items():
