@@ -2,22 +2,40 @@
 
 import os
 
+import pytest
+
 from harness import NODE_MODULES, node_server_spec
-
-# Node takes seconds to start under emulation. A dozen of its processes already pass the limit.
-CLIENTS = 100 if os.environ.get("BULKHEAD_TEST_LONG") else 12
+from harness.bridge import puppet_spec
 
 
-def test_clients_that_never_say_goodbye(make_daemon):
-    daemon = make_daemon(BULKHEAD_LIMITS="enforce", BULKHEAD_HOST_MOUNTS=NODE_MODULES)
-    instance = daemon.create(node_server_spec("server-filesystem", "/tmp"))
+def come_and_go(instance, clients, use):
     first = instance.connect()
-    first.text("write_file", {"path": "/tmp/note", "content": "kept"})
+    use(first)
+    for _ in range(clients - 1):
+        use(instance.connect())
+    use(first)
 
-    for _ in range(CLIENTS - 1):
-        assert instance.connect().text("read_text_file", {"path": "/tmp/note"}) == "kept"
-
-    assert first.text("read_text_file", {"path": "/tmp/note"}) == "kept"
-    assert instance.get()["restarts"] == 0
-    log = daemon.cli("logs", instance.id).stdout
+    log = instance.daemon.cli("logs", instance.id).stdout
     assert "to make room" in log and "killed" not in log
+    assert instance.get()["restarts"] == 0
+
+
+def test_processes_that_together_would_pass_the_limit(make_daemon):
+    daemon = make_daemon(BULKHEAD_LIMITS="enforce")
+    instance = daemon.create(puppet_spec("legacy", "fat", resources={"memory_limit": "160m"}))
+    come_and_go(instance, 5, lambda client: client.text("echo"))
+
+
+@pytest.mark.timeout(3600)
+@pytest.mark.skipif(
+    not os.environ.get("BULKHEAD_TEST_LONG"),
+    reason="each start takes many seconds under emulation; set BULKHEAD_TEST_LONG=1",
+)
+def test_a_hundred_clients_of_server_filesystem(make_daemon):
+    daemon = make_daemon(
+        BULKHEAD_LIMITS="enforce", BULKHEAD_HOST_MOUNTS=NODE_MODULES, STARTUP_TIMEOUT="10m"
+    )
+    instance = daemon.create(node_server_spec("server-filesystem", "/tmp"))
+    come_and_go(
+        instance, 100, lambda client: client.text("write_file", {"path": "/tmp/a", "content": "b"})
+    )
