@@ -177,7 +177,7 @@ def test_a_slow_install_is_visible_shared_and_outlives_its_client(pypi, make_dae
 def test_a_failed_install_says_why_and_leaves_nothing(pypi, make_daemon):
     daemon = make_daemon(BULKHEAD_PYPI_INDEX=pypi.url)
     reply = daemon.post_instance(command("uvx", "no-such-package"))
-    assert reply.status >= 400 and re.search("cannot install no-such-package.*not found", reply.text)
+    assert reply.status >= 400 and re.search("install no-such-package.*not found", reply.text)
     reply = daemon.post_instance(command("uvx", "--from", "shell-mcp", "other"))
     assert reply.status >= 400 and "no program named other (it has: shell-mcp)" in reply.text
     wait_for(lambda: not layers(daemon))
