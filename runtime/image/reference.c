@@ -187,7 +187,7 @@ size_t reference_match(const struct reference *reference, const char *pattern)
     if (*path)
         *path++ = '\0';
     lower_case(host);
-    if (!streq(is_docker_hub(host) ? REFERENCE_DEFAULT_REGISTRY : host, reference->registry))
+    if (strcmp(is_docker_hub(host) ? REFERENCE_DEFAULT_REGISTRY : host, reference->registry) != 0)
         return 0;
 
     /* The path of a URL is that of the API, as in https://index.docker.io/v1/. */

@@ -173,7 +173,10 @@ class RandomStack:
                     choose([0o644, 0o755, 0o400]), mtime=self.random.randrange(2**31))
 
     def layer(self):
-        return [*self.removals(), *(self.addition() for _ in range(self.random.randrange(25)))]
+        # Outermost first: the other order is among the differences that the docs list.
+        removals = sorted(self.removals(), key=lambda entry: (
+            entry[0].name.count("/"), not entry[0].name.endswith(".opq")))
+        return [*removals, *(self.addition() for _ in range(self.random.randrange(25)))]
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))
