@@ -43,7 +43,7 @@ static int refusal(const struct instance *instance, struct error *err)
     if (instance->state < INSTANCE_STOPPING)
         return 0;
     if (instance->manager->exiting)
-        return error_say(err, EAGAIN, "the daemon is stopping or reloading; try again");
+        return error_say(err, EAGAIN, INSTANCE_EXITING_TEXT);
     return error_say(err, ECANCELED, "the instance has been deleted");
 }
 

@@ -2,6 +2,7 @@ manager_sources += files(
   'describe.c',
   'faults.c',
   'instance.c',
+  'job.c',
   'launch.c',
   'lifecycle.c',
   'log.c',

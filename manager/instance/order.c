@@ -1,135 +1,20 @@
 /* An order has its id's turn while it validates and stores, and for a deletion until the files are
  * gone. It gives the turn up to wait for the server, so a slow start never holds up a deletion. */
-#include "manager/instance/order.h"
-
 #include "base/log.h"
 #include "base/random.h"
 #include "base/str.h"
+#include "manager/instance/job.h"
 #include "manager/instance/lifecycle.h"
 #include "manager/instance/record.h"
-#include "manager/loop.h"
 #include "manager/manager.h"
 #include "manager/policy/policy.h"
 #include "manager/workspace/workspace.h"
-
-#define JOBS_MAX 8192
-#define JOBS_MAX_PER_ID 64
-
-struct job {
-    TAILQ_ENTRY(job) link;
-    struct manager *manager;
-    struct order order; /* its strings and its spec are ours */
-    order_done_fn *done;
-    void *userdata;
-
-    struct event *turn;
-    struct job *next; /* for the same id */
-    unsigned place;   /* how many were ahead of it */
-    bool queued;
-
-    struct instance *instance; /* referenced */
-    bool made_instance;        /* so it also takes it away if the order fails */
-    enum order_change change;
-    struct validation validation;
-    bool validated, rejected;
-    struct instance_draft draft;
-    struct instance_waiter waiter;
-    struct error failure; /* to report once the instance has been taken away */
-};
-
-static void run(struct job *job);
-
-static void job_free(struct job *job)
-{
-    instance_wait_cancel(&job->waiter);
-    validation_done(&job->validation);
-    instance_draft_done(&job->draft);
-    instance_unref(job->instance);
-    event_drop(&job->turn);
-    free((char *)job->order.id);
-    free((char *)job->order.name);
-    free((char *)job->order.service_name);
-    free((char *)job->order.workspace_id);
-    cJSON_Delete((cJSON *)job->order.spec);
-    free(job);
-}
-
-static void on_turn(UNUSED evutil_socket_t fd, UNUSED short what, void *job)
-{
-    run(job);
-}
-
-/* Returns 1 if it is the job's turn now, and 0 if run() will be called when it is. */
-static int queue(struct job *job, struct error *err)
-{
-    struct map *orders = &job->manager->instances->orders;
-    struct job *last = map_get(orders, job->order.id);
-
-    job->place = last ? last->place + 1 : 0;
-    if (job->place >= JOBS_MAX_PER_ID || orders->len >= JOBS_MAX)
-        return error_say(err, EAGAIN, "too many changes are waiting; try again");
-    if (last && !job->turn && !(job->turn = evtimer_new(job->manager->base, on_turn, job)))
-        return error_oom(err);
-    if (map_put(orders, job->order.id, job) < 0)
-        return error_oom(err);
-
-    job->queued = true;
-    if (last)
-        last->next = job;
-    return !last;
-}
-
-static void give_up_turn(struct job *job)
-{
-    if (!job->queued)
-        return;
-    job->queued = false;
-    for (struct job *behind = job->next; behind; behind = behind->next)
-        behind->place--;
-    if (job->next)
-        event_active(take_ptr(job->next)->turn, 0, 0);
-    else
-        map_remove(&job->manager->instances->orders, job->order.id);
-}
-
-static void answer(struct job *job, const struct error *err)
-{
-    bool has_instance = !err && !job->order.dry_run && job->order.kind != ORDER_DELETE;
-    const struct order_outcome outcome = {
-        .id = job->order.id,
-        .result = err ? error_code(err) : 0,
-        .err = err,
-        .change = job->change,
-        .validation = job->validated ? &job->validation : NULL,
-        .rejected = job->rejected,
-        .instance = has_instance ? job->instance : NULL,
-    };
-
-    give_up_turn(job);
-    TAILQ_REMOVE(&job->manager->instances->jobs, job, link);
-    if (job->done)
-        job->done(&outcome, job->userdata);
-    job_free(job);
-}
-
-static void PRINTF(3, 4) refuse(struct job *job, int code, const char *fmt, ...)
-{
-    AUTO_BUF struct buf text = { 0 };
-    struct error err;
-    va_list ap;
-
-    va_start(ap, fmt);
-    buf_vaddf(&text, fmt, ap);
-    va_end(ap);
-    error_format(&err, code, false, "%s", buf_str(&text));
-    answer(job, &err);
-}
 
 static void on_removed(void *userdata)
 {
     struct job *job = userdata;
 
-    answer(job, job->failure.code ? &job->failure : NULL);
+    job_answer(job, job->failure.code ? &job->failure : NULL);
 }
 
 static void on_stopped(void *userdata)
@@ -151,7 +36,7 @@ static void on_row_deleted(int result, const struct error *err, void *userdata)
     bool undoing = job->failure.code != 0;
 
     if (result < 0)
-        answer(job, undoing ? &job->failure : err);
+        job_answer(job, undoing ? &job->failure : err);
     else
         lifecycle_stop(job->instance, undoing ? 0 : job->manager->settings.shutdown_timeout_ms,
                        on_stopped, job);
@@ -173,31 +58,26 @@ static void undo_creation(struct job *job)
     if (instance_is_stillborn(instance) && !instance->from_agentarea)
         delete_instance(job);
     else /* another order has taken it up meanwhile */
-        answer(job, &job->failure);
+        job_answer(job, &job->failure);
 }
 
 static void on_ready(struct instance_waiter *waiter, const struct error *failure)
 {
     struct job *job = CONTAINER_OF(waiter, struct job, waiter);
-    struct error err;
 
     if (!failure || job->change != ORDER_CREATED || !instance_is_stillborn(job->instance)) {
-        answer(job, failure);
+        job_answer(job, failure);
         return;
     }
     job->failure = *failure;
-    int r = queue(job, &err);
-    if (r < 0)
-        answer(job, failure);
-    else if (r > 0)
-        undo_creation(job);
+    job_take_turn(job, undo_creation);
 }
 
 static void await_start(struct job *job)
 {
     struct error err;
 
-    give_up_turn(job);
+    job_give_up_turn(job);
     job->waiter.ready = on_ready;
     int r = instance_wait(job->instance, &job->waiter, &err);
     if (r <= 0)
@@ -240,7 +120,7 @@ static void on_replaced(int result, const struct error *failure, void *userdata)
         failure = NULL;
     if (failure) {
         record_thaw(instance);
-        answer(job, failure);
+        job_answer(job, failure);
         return;
     }
 
@@ -306,7 +186,7 @@ static void reject(struct job *job)
         registry_remove(job->instance);
     }
     job->rejected = true;
-    refuse(job, EINVAL, "%s", faults ?: "out of memory");
+    job_refuse(job, EINVAL, "%s", faults ?: "out of memory");
 }
 
 /* A person who applies a failed instance's spec again wants to see it tried. Reconciliation does
@@ -325,16 +205,16 @@ static void on_validated(void *userdata)
     if (job->validation.faults.invalid)
         reject(job);
     else if (job->order.dry_run)
-        answer(job, NULL);
+        job_answer(job, NULL);
     else if (job->manager->exiting)
-        refuse(job, EAGAIN, "the daemon is stopping or reloading; try again");
+        job_refuse(job, EAGAIN, INSTANCE_EXITING_TEXT);
     else if (job->made_instance)
         launch_new(job);
     else if (job->change == ORDER_UNCHANGED && !retries_now(job))
-        answer(job, NULL);
+        job_answer(job, NULL);
     else if (fill_draft(job, &err) < 0 ||
              record_replace(job->instance, &job->draft, on_replaced, job, &err) < 0)
-        answer(job, &err);
+        job_answer(job, &err);
 }
 
 /* Takes the id, the name and the slot, so that no other order passes a limit along with this. */
@@ -386,7 +266,7 @@ static void validate(struct job *job)
     validation_begin(job->manager, &request, &job->validation);
     job->change = compare(job);
     if (!old && !job->order.dry_run && !job->validation.faults.invalid && reserve(job, &err) < 0)
-        answer(job, &err);
+        job_answer(job, &err);
     else if (validation_finish(job->manager, &request, &job->validation, on_validated, job))
         on_validated(job);
 }
@@ -400,14 +280,10 @@ static bool may_replace(const struct job *job)
            (instance_is_stillborn(job->instance) && !job->order.from_agentarea);
 }
 
-static void run(struct job *job)
+void order_run(struct job *job)
 {
     const struct order *order = &job->order;
 
-    if (job->failure.code) {
-        undo_creation(job);
-        return;
-    }
     job->instance = instance_ref(instance_find(job->manager, order->id));
 
     /* The caller's right to it was checked when the order was given, and the id may have passed to
@@ -416,16 +292,16 @@ static void run(struct job *job)
     bool found = job->instance && (defines || !moves(job));
 
     if (job->manager->exiting) {
-        refuse(job, EAGAIN, "the daemon is stopping or reloading; try again");
+        job_refuse(job, EAGAIN, INSTANCE_EXITING_TEXT);
     } else if (defines && (!found || may_replace(job))) {
         validate(job);
     } else if (defines) {
         if (order->from_agentarea && !order->dry_run && !moves(job))
             instance_claim_for_agentarea(job->instance);
-        refuse(job, EEXIST, "an instance with the id %s exists; delete it, or choose another id",
-               order->id);
+        job_refuse(job, EEXIST,
+                   "an instance with the id %s exists; delete it, or choose another id", order->id);
     } else if (!found) {
-        refuse(job, ENOENT, "no instance has the id \"%.128s\"", order->id);
+        job_refuse(job, ENOENT, "no instance has the id \"%.128s\"", order->id);
     } else if (order->kind == ORDER_DELETE) {
         delete_instance(job);
     } else {
@@ -433,68 +309,4 @@ static void run(struct job *job)
         (order->kind == ORDER_REFRESH ? lifecycle_refresh : lifecycle_start)(job->instance);
         await_start(job);
     }
-}
-
-static bool copy_text(const char **slot, const char *text)
-{
-    *slot = text ? strdup(text) : NULL;
-    return *slot || !text;
-}
-
-static struct job *job_new(struct manager *manager, const struct order *order)
-{
-    struct job *job = calloc(1, sizeof *job);
-    if (!job)
-        return NULL;
-
-    job->manager = manager;
-    job->order = *order;
-    job->order.spec = cJSON_Duplicate(order->spec, true);
-
-    bool ok = job->order.spec || !order->spec;
-    ok &= copy_text(&job->order.id, order->id ?: "");
-    ok &= copy_text(&job->order.name, order->name);
-    ok &= copy_text(&job->order.service_name, order->service_name);
-    ok &= copy_text(&job->order.workspace_id, order->workspace_id);
-    if (!ok) {
-        job_free(job);
-        return NULL;
-    }
-    return job;
-}
-
-void order_submit(struct manager *manager, const struct order *order, order_done_fn *done,
-                  void *userdata)
-{
-    struct job *job = job_new(manager, order);
-    struct error err;
-
-    if (!job) {
-        const struct order_outcome outcome = { order->id, error_oom(&err), &err };
-        if (done)
-            done(&outcome, userdata);
-        return;
-    }
-    job->done = done;
-    job->userdata = userdata;
-    TAILQ_INSERT_TAIL(&manager->instances->jobs, job, link);
-
-    /* A dry run changes nothing, so it needs no turn and holds up no other. */
-    int r = order->dry_run ? 1 : queue(job, &err);
-    if (r < 0)
-        answer(job, &err);
-    else if (r > 0)
-        run(job);
-}
-
-void order_abandon_all(struct manager *manager)
-{
-    struct instances *instances = manager->instances;
-    struct job *job;
-
-    TAILQ_FOREACH(job, &instances->jobs, link)
-        job->queued = false;
-    map_done(&instances->orders);
-    while ((job = TAILQ_FIRST(&instances->jobs)))
-        refuse(job, EAGAIN, "the daemon is stopping or reloading; try again");
 }

@@ -4,6 +4,8 @@
 #include "base/map.h"
 #include "manager/instance/instance.h"
 
+#define INSTANCE_EXITING_TEXT "the daemon is stopping or reloading; try again"
+
 struct instances {
     TAILQ_HEAD(, instance) all;
     struct map by_id, by_key;
