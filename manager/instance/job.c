@@ -108,6 +108,16 @@ void job_refuse(struct job *job, int code, const char *fmt, ...)
     job_answer(job, &err);
 }
 
+const struct job *job_next_change(const struct manager *manager, const struct job *previous)
+{
+    const struct job *job =
+        previous ? TAILQ_NEXT(previous, link) : TAILQ_FIRST(&manager->instances->jobs);
+
+    while (job && !(job->instance && job->draft.name))
+        job = TAILQ_NEXT(job, link);
+    return job;
+}
+
 static bool copy_text(const char **slot, const char *text)
 {
     *slot = text ? strdup(text) : NULL;

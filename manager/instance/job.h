@@ -36,5 +36,9 @@ void job_give_up_turn(struct job *job);
 void job_answer(struct job *job, const struct error *err);
 void job_refuse(struct job *job, int code, const char *fmt, ...) PRINTF(3, 4);
 
+/* Iterates over the jobs whose draft is about to replace their instance: pass NULL for the first.
+ */
+const struct job *job_next_change(const struct manager *manager, const struct job *previous);
+
 /* The first step of every job. */
 void order_run(struct job *job);

@@ -124,7 +124,8 @@ static void on_replaced(int result, const struct error *failure, void *userdata)
         return;
     }
 
-    /* The draft now holds what the instance had. */
+    /* The draft now holds what the instance had, and must not claim that name. */
+    free(take_ptr(job->draft.name));
     lifecycle_forget(instance);
     if (!streq(job->draft.key, instance->key)) {
         lifecycle_relaunch(instance);
@@ -212,18 +213,21 @@ static void on_validated(void *userdata)
         launch_new(job);
     else if (job->change == ORDER_UNCHANGED && !retries_now(job))
         job_answer(job, NULL);
-    else if (fill_draft(job, &err) < 0 ||
-             record_replace(job->instance, &job->draft, on_replaced, job, &err) < 0)
+    else if (record_replace(job->instance, &job->draft, on_replaced, job, &err) < 0)
         job_answer(job, &err);
 }
 
-/* Takes the id, the name and the slot, so that no other order passes a limit along with this. */
+/* Takes the id, the name and the slot, so that no other order passes a limit along with this.
+ * For an instance that exists, the draft alone does that: the validator looks at it. */
 static int reserve(struct job *job, struct error *err)
 {
     struct instance *instance;
 
-    if (fill_draft(job, err) < 0 ||
-        registry_add(job->manager, job->order.id, &job->draft, &instance, err) < 0)
+    if (fill_draft(job, err) < 0)
+        return error_code(err);
+    if (job->instance)
+        return 0;
+    if (registry_add(job->manager, job->order.id, &job->draft, &instance, err) < 0)
         return error_code(err);
     if (spec_needs_sandbox(&instance->spec) && registry_take_slot(instance, err) < 0) {
         registry_remove(instance);
@@ -265,7 +269,7 @@ static void validate(struct job *job)
 
     validation_begin(job->manager, &request, &job->validation);
     job->change = compare(job);
-    if (!old && !job->order.dry_run && !job->validation.faults.invalid && reserve(job, &err) < 0)
+    if (!job->order.dry_run && !job->validation.faults.invalid && reserve(job, &err) < 0)
         job_answer(job, &err);
     else if (validation_finish(job->manager, &request, &job->validation, on_validated, job))
         on_validated(job);

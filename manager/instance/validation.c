@@ -5,7 +5,7 @@
 #include "base/units.h"
 #include "cgroup/cgroup.h"
 #include "manager/image/image.h"
-#include "manager/instance/instance.h"
+#include "manager/instance/job.h"
 #include "manager/instance/plan.h"
 #include "manager/instance/registry.h"
 #include "manager/manager.h"
@@ -67,26 +67,49 @@ static void check_identity(const struct check *c)
         faults_error(c->faults, "workspace_id: %s", err.text);
 }
 
-/* Names share a URL if their slugs are equal. An instance that never started holds no name. */
+/* Names share a URL if their slugs are equal. */
+static bool names_collide(const char *slug, const char *name, const char *other)
+{
+    AUTO_FREE char *other_slug = instance_slug_of(other);
+
+    return !other_slug || (*slug ? streq(slug, other_slug) : streq(name, other));
+}
+
+/* The instance that has the name, or is being given it. One that never started holds none. */
+static const struct instance *find_namesake(const struct check *c, const char *slug)
+{
+    const struct instance *old = c->request->replaces;
+    const char *name = c->request->name;
+
+    /* One that started at last, after its name was taken, must not stop both from being changed. */
+    if (old && old->workspace == c->workspace && old->has_run && streq(old->name, name))
+        return NULL;
+
+    for (const struct instance *i = NULL; (i = instance_next_of_slug(c->manager, slug, i));)
+        if (i != old && i->workspace == c->workspace && !instance_is_stillborn(i) &&
+            names_collide(slug, name, i->name))
+            return i;
+    for (const struct job *job = NULL; (job = job_next_change(c->manager, job));)
+        if (job->instance != old && job->draft.workspace == c->workspace &&
+            names_collide(slug, name, job->draft.name))
+            return job->instance;
+    return NULL;
+}
+
 static void check_name_is_free(const struct check *c)
 {
     if (!c->workspace || str_empty(c->request->name))
         return;
 
     AUTO_FREE char *slug = instance_slug_of(c->request->name);
-    faults_check_memory(c->faults, slug ? 0 : -ENOMEM);
+    const struct instance *other = slug ? find_namesake(c, slug) : NULL;
 
-    const struct instance *other = NULL;
-    while (slug && (other = instance_next_of_slug(c->manager, slug, other))) {
-        if (other == c->request->replaces || other->workspace != c->workspace ||
-            instance_is_stillborn(other) || (!*slug && !streq(other->name, c->request->name)))
-            continue;
-        faults_error(c->faults,
-                     "name \"%s\" collides with \"%s\" (instance %s) in this workspace; "
-                     "choose another",
-                     c->request->name, other->name, other->id);
-        return;
-    }
+    faults_check_memory(c->faults, slug ? 0 : -ENOMEM);
+    if (other)
+        faults_error(
+            c->faults,
+            "name \"%s\" collides with that of instance %s in this workspace; choose another",
+            c->request->name, other->id);
 }
 
 static void check_quota(const struct check *c)
@@ -98,6 +121,8 @@ static void check_quota(const struct check *c)
         return;
     for (const struct instance *i = NULL; (i = instance_next(c->manager, i));)
         used += i->workspace == c->workspace;
+    for (const struct job *job = NULL; (job = job_next_change(c->manager, job));)
+        used += job->draft.workspace == c->workspace && job->instance->workspace != c->workspace;
     if (used >= quota)
         faults_error(c->faults,
                      "workspace limit reached: %" PRIu64 "/%" PRIu64 " instances; delete "

@@ -15,6 +15,11 @@ def ids(daemon):
     return [item["id"] for item in daemon.api.get("/instances", expect=200).json["instances"]]
 
 
+def together(action, items):
+    with ThreadPoolExecutor(len(items)) as pool:
+        return list(pool.map(action, items))
+
+
 def test_create_call_and_delete(module_daemon):
     daemon = module_daemon
     instance = daemon.create(id="notes-1", name="Team Notes", workspace="acme")
@@ -97,13 +102,20 @@ def test_concurrent_creations_cannot_pass_a_limit_together(make_daemon):
     daemon.cli("workspace", "set", "small", "--instances", "2")
 
     def race(workspace):
-        with ThreadPoolExecutor(12) as pool:
-            return list(pool.map(lambda _: daemon.post_instance(workspace=workspace), range(12)))
+        return together(lambda _: daemon.post_instance(workspace=workspace), range(12))
 
     for workspace, room, limit in (("small", 2, "--instances"), ("large", 3, "MAX_CONTAINERS")):
         replies = race(workspace)
         assert sorted(reply.status for reply in replies) == [201] * room + [400] * (12 - room)
         assert all(limit in reply.json["message"] for reply in replies if reply.status == 400)
+
+
+def test_concurrent_changes_cannot_take_one_name_together(module_daemon):
+    daemon = module_daemon
+    rivals = [daemon.create({"type": "bundle"}, workspace="rivals").id for _ in range(8)]
+    for name in ("prize", "second prize", "third prize"):
+        replies = together(lambda id: daemon.api.put(f"/instances/{id}", {"name": name}), rivals)
+        assert sorted(reply.status for reply in replies) == [200] + [400] * 7
 
 
 def test_put_changes_only_what_differs(module_daemon):
