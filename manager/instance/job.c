@@ -20,6 +20,7 @@ static void job_free(struct job *job)
     free((char *)job->order.service_name);
     free((char *)job->order.workspace_id);
     cJSON_Delete((cJSON *)job->order.spec);
+    cJSON_Delete(job->amended);
     free(job);
 }
 

@@ -20,6 +20,7 @@ struct job {
 
     struct instance *instance; /* referenced */
     bool made_instance;        /* so it also takes it away if the order fails */
+    cJSON *amended;            /* the spec that an ORDER_AMEND comes to */
     enum order_change change;
     struct validation validation;
     bool validated, rejected;

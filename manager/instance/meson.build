@@ -9,6 +9,7 @@ manager_sources += files(
   'log_route.c',
   'masks.c',
   'order.c',
+  'overrides.c',
   'plan.c',
   'readiness.c',
   'record.c',

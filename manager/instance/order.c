@@ -5,6 +5,7 @@
 #include "base/str.h"
 #include "manager/instance/job.h"
 #include "manager/instance/lifecycle.h"
+#include "manager/instance/overrides.h"
 #include "manager/instance/record.h"
 #include "manager/manager.h"
 #include "manager/policy/policy.h"
@@ -146,6 +147,16 @@ static bool moves(const struct job *job)
     return job->order.workspace_id && !streq(job->order.workspace_id, job->instance->workspace->id);
 }
 
+static const cJSON *spec_json(const struct job *job)
+{
+    return job->amended ?: job->order.spec;
+}
+
+static const char *name(const struct job *job)
+{
+    return job->amended && !job->order.name ? job->instance->name : job->order.name;
+}
+
 static const char *service_name(const struct job *job)
 {
     if (!str_empty(job->order.service_name))
@@ -172,9 +183,9 @@ static int fill_draft(struct job *job, struct error *err)
     if (r < 0)
         return r;
 
-    draft->name = strdup(job->order.name);
+    draft->name = strdup(name(job));
     draft->service_name = strdup(service_name(job));
-    spec_parse(job->order.spec, &draft->spec, &again);
+    spec_parse(spec_json(job), &draft->spec, &again);
     return draft->name && draft->service_name && !again.invalid ? 0 : error_oom(err);
 }
 
@@ -246,7 +257,7 @@ static enum order_change compare(const struct job *job)
 
     if (!old || moves(job) || job->order.kind == ORDER_CREATE)
         return ORDER_CREATED;
-    if (streq(old->spec.text, job->validation.spec.text) && streq(old->name, job->order.name) &&
+    if (streq(old->spec.text, job->validation.spec.text) && streq(old->name, name(job)) &&
         streq(old->service_name, service_name(job)))
         return ORDER_UNCHANGED;
     return ORDER_UPDATED;
@@ -258,10 +269,10 @@ static void validate(struct job *job)
     const char *old_workspace = old && !old->workspace->solitary ? old->workspace->id : NULL;
     const struct validation_request request = {
         .id = job->order.id,
-        .name = job->order.name,
+        .name = name(job),
         .service_name = job->order.service_name,
         .workspace_id = job->order.workspace_id ?: old_workspace,
-        .spec = job->order.spec,
+        .spec = spec_json(job),
         .needs_workspace = job->order.needs_workspace,
         .replaces = old,
     };
@@ -280,37 +291,48 @@ static bool may_replace(const struct job *job)
 {
     if (moves(job))
         return job->instance->workspace->solitary && job->order.may_adopt;
-    return job->order.kind == ORDER_APPLY ||
+    return job->order.kind != ORDER_CREATE ||
            (instance_is_stillborn(job->instance) && !job->order.from_agentarea);
+}
+
+static void define(struct job *job)
+{
+    const struct order *order = &job->order;
+
+    if (job->instance && !may_replace(job)) {
+        job_refuse(job, EEXIST,
+                   "an instance with the id %s exists; delete it, or choose another id", order->id);
+        return;
+    }
+    if (order->kind == ORDER_AMEND) {
+        cJSON_Delete(job->amended);
+        job->amended = overrides_apply(order->spec, &job->instance->spec);
+        if (!job->amended) {
+            job_refuse(job, ENOMEM, "out of memory");
+            return;
+        }
+    }
+    validate(job);
 }
 
 void order_run(struct job *job)
 {
-    const struct order *order = &job->order;
+    enum order_kind kind = job->order.kind;
 
-    job->instance = instance_ref(instance_find(job->manager, order->id));
-
-    /* The caller's right to it was checked when the order was given, and the id may have passed to
-     * another workspace since. */
-    bool defines = order->kind == ORDER_CREATE || order->kind == ORDER_APPLY;
-    bool found = job->instance && (defines || !moves(job));
-
+    job->instance = instance_ref(instance_find(job->manager, job->order.id));
     if (job->manager->exiting) {
         job_refuse(job, EAGAIN, INSTANCE_EXITING_TEXT);
-    } else if (defines && (!found || may_replace(job))) {
-        validate(job);
-    } else if (defines) {
-        if (order->from_agentarea && !order->dry_run && !moves(job))
-            instance_claim_for_agentarea(job->instance);
-        job_refuse(job, EEXIST,
-                   "an instance with the id %s exists; delete it, or choose another id", order->id);
-    } else if (!found) {
-        job_refuse(job, ENOENT, "no instance has the id \"%.128s\"", order->id);
-    } else if (order->kind == ORDER_DELETE) {
+    } else if (kind == ORDER_CREATE || kind == ORDER_APPLY ||
+               (kind == ORDER_AMEND && job->instance)) {
+        define(job);
+    } else if (!job->instance || moves(job)) {
+        /* The id may have passed to another workspace since the caller's right was checked. */
+        job_refuse(job, ENOENT, "no instance has the id \"%.128s\"", job->order.id);
+    } else if (kind == ORDER_DELETE) {
         delete_instance(job);
     } else {
         job->change = ORDER_UPDATED;
-        (order->kind == ORDER_REFRESH ? lifecycle_refresh : lifecycle_start)(job->instance);
+        (kind == ORDER_REFRESH ? lifecycle_refresh : lifecycle_start)(job->instance);
         await_start(job);
     }
 }

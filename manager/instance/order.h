@@ -12,7 +12,10 @@ enum order_kind {
     /* -EEXIST if the id is taken, unless by an instance that may be adopted, or by one of the same
      * workspace that never managed to start. */
     ORDER_CREATE,
-    ORDER_APPLY,   /* create it, or change it to match */
+    ORDER_APPLY, /* create it, or change it to match */
+    /* Change one that exists. `spec` is the body of a request (overrides.h), which is laid over the
+     * instance as it is when the order's turn comes. A NULL name keeps its own. */
+    ORDER_AMEND,
     ORDER_REFRESH, /* look its image's tag and its package's version up again, and restart it */
     ORDER_RESTART,
     ORDER_DELETE, /* -ENOENT for an unknown id */

@@ -4,6 +4,7 @@
 #include "manager/api/api.h"
 #include "manager/instance/log.h"
 #include "manager/instance/order.h"
+#include "manager/instance/overrides.h"
 #include "manager/manager.h"
 #include "manager/workspace/workspace.h"
 
@@ -37,54 +38,6 @@ static void handle_get(struct api_request *req)
         api_reply_json(req, 200, instance_to_json(instance, true));
 }
 
-static bool copy_member(cJSON *to, const char *to_key, const cJSON *from, const char *from_key)
-{
-    const cJSON *value = json_get(from, from_key);
-
-    return !value || json_set(to, to_key, cJSON_Duplicate(value, true));
-}
-
-/* The member as an object, which is made if it is not one. */
-static cJSON *object_member(cJSON *parent, const char *key)
-{
-    if (!cJSON_IsObject(json_get(parent, key)) && !json_set(parent, key, cJSON_CreateObject()))
-        return NULL;
-    return json_get(parent, key);
-}
-
-/* AgentArea's request may have members beside json_spec that override it. */
-static bool apply_overrides(cJSON *spec, const cJSON *body)
-{
-    const cJSON *limits = json_get(json_get(body, "resources"), "limits");
-    const cJSON *environment = json_get(body, "environment"), *item;
-    const cJSON *command = json_get(body, "command");
-    bool ok = true;
-
-    if (!str_empty(json_get_str(body, "image")))
-        ok &= copy_member(spec, "image", body, "image");
-    if (json_get_u64(body, "port", 1) != 0)
-        ok &= copy_member(spec, "port", body, "port");
-
-    if (cJSON_GetArraySize(command) > 0 && streq(json_get_str(spec, "type"), "command")) {
-        ok &= copy_member(spec, "args", body, "command") &&
-              json_set(spec, "command", cJSON_DetachItemFromArray(json_get(spec, "args"), 0));
-    } else if (cJSON_GetArraySize(command) > 0) {
-        ok &= copy_member(spec, "cmd", body, "command");
-    }
-
-    if (!cJSON_IsObject(environment))
-        ok &= copy_member(spec, "environment", body, "environment");
-    else
-        cJSON_ArrayForEach(item, environment)
-            ok &= json_set(object_member(spec, "environment"), item->string,
-                           cJSON_Duplicate(item, true));
-
-    if (limits)
-        ok &= copy_member(object_member(spec, "resources"), "memory_limit", limits, "memory") &&
-              copy_member(object_member(spec, "resources"), "cpu_limit", limits, "cpu");
-    return ok;
-}
-
 struct request {
     cJSON *body, *spec;
     struct order order;
@@ -109,23 +62,16 @@ static bool check_strings(struct api_request *req, const cJSON *body)
     return true;
 }
 
-/* Reads the body into an order; what it leaves out comes from `old`, which may be NULL.
- * Returns false once it has answered. */
-static bool read_request(struct api_request *req, const struct instance *old, struct request *r)
+/* These three return false once they have answered. */
+static bool read_body(struct api_request *req, struct request *r)
 {
     r->body = api_parse_body(req);
-    if (!r->body || !check_strings(req, r->body))
-        return false;
+    return r->body && check_strings(req, r->body);
+}
 
-    const cJSON *given = json_get(r->body, "json_spec");
-    r->spec = given ? cJSON_Duplicate(given, true)
-              : old ? spec_to_json(&old->spec)
-                    : cJSON_CreateObject();
-    if (!r->spec || (cJSON_IsObject(r->spec) && !apply_overrides(r->spec, r->body))) {
-        api_reply_json(req, 500, NULL);
-        return false;
-    }
-
+/* All but the kind and the spec. `old` may be NULL. */
+static bool read_order(struct api_request *req, const struct instance *old, struct request *r)
+{
     const char *workspace = json_get_str(r->body, "workspace_id");
     if (str_empty(workspace))
         workspace = old && !old->workspace->solitary ? old->workspace->id : req->caller.workspace;
@@ -139,15 +85,24 @@ static bool read_request(struct api_request *req, const struct instance *old, st
     }
     r->order = (struct order){
         .id = old ? old->id : json_get_str(r->body, "instance_id"),
-        .name = json_get_str(r->body, "name") ?: (old ? old->name : NULL),
+        .name = json_get_str(r->body, "name"),
         .service_name = json_get_str(r->body, "service_name"),
         .workspace_id = workspace,
-        .spec = given || r->spec->child ? r->spec : NULL,
         .needs_workspace = !old,
         .may_adopt = req->caller.access == API_ADMIN,
         .dry_run = http_query_flag(req->http, "dry_run"),
     };
     return true;
+}
+
+static bool read_definition(struct api_request *req, const struct instance *old, struct request *r)
+{
+    if (!read_order(req, old, r))
+        return false;
+    r->order.spec = r->spec = overrides_apply(r->body, NULL);
+    if (!r->spec)
+        api_reply_json(req, 500, NULL);
+    return r->spec != NULL;
 }
 
 static void reply_rejection(struct api_request *req, const struct order_outcome *outcome)
@@ -212,33 +167,51 @@ static void handle_create(struct api_request *req)
 {
     CLEANUP(request_done) struct request r = { 0 };
 
-    if (!read_request(req, NULL, &r))
+    if (!read_body(req, &r) || !read_definition(req, NULL, &r))
         return;
     r.order.kind = ORDER_CREATE;
     order_submit(req->manager, &r.order, on_created, req);
 }
 
-static void handle_put(struct api_request *req)
+static void put_changes(struct api_request *req, struct request *r)
+{
+    const struct instance *old = instance_for_request(req, req->params[0]);
+
+    if (!old || !read_order(req, old, r))
+        return;
+    r->order.kind = ORDER_AMEND;
+    r->order.spec = r->body;
+    order_submit(req->manager, &r->order, on_updated, req);
+}
+
+/* It is for that very id; only a change of parts may go by name. */
+static void put_definition(struct api_request *req, struct request *r)
 {
     const struct instance *old = instance_resolve(req, req->params[0]);
+
+    if (!read_definition(req, old && streq(old->id, req->params[0]) ? old : NULL, r))
+        return;
+    r->order.kind = ORDER_APPLY;
+    r->order.id = req->params[0];
+    order_submit(req->manager, &r->order, on_updated, req);
+}
+
+/* A token that names instances can create none, even if one is deleted while its order waits. */
+static bool names_instances(const struct api_request *req)
+{
+    return req->caller.workspace && !api_may_see_workspace(req, req->caller.workspace);
+}
+
+static void handle_put(struct api_request *req)
+{
     CLEANUP(request_done) struct request r = { 0 };
 
-    if (!read_request(req, old, &r))
+    if (!read_body(req, &r))
         return;
-
-    /* A whole definition is for that very id; only a change of parts may go by name. */
-    if (json_get(r.body, "json_spec") && json_get(r.body, "name")) {
-        r.order.id = req->params[0];
-        if (old && !streq(old->id, r.order.id) && !api_may_see_workspace(req, old->workspace->id)) {
-            api_reply_error(req, 404, "instance_not_found", "this token cannot create instances");
-            return;
-        }
-    } else if (!old) {
-        instance_for_request(req, req->params[0]);
-        return;
-    }
-    r.order.kind = ORDER_APPLY;
-    order_submit(req->manager, &r.order, on_updated, req);
+    if (json_get(r.body, "json_spec") && json_get(r.body, "name") && !names_instances(req))
+        put_definition(req, &r);
+    else
+        put_changes(req, &r);
 }
 
 static void on_validated(const struct order_outcome *outcome, void *req)
@@ -253,7 +226,7 @@ static void handle_validate(struct api_request *req)
 {
     CLEANUP(request_done) struct request r = { 0 };
 
-    if (!read_request(req, NULL, &r))
+    if (!read_body(req, &r) || !read_definition(req, NULL, &r))
         return;
     r.order.kind = ORDER_APPLY;
     r.order.dry_run = true;

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from harness import example_spec, shell_spec
+from harness import example_spec, shell_spec, wait_for
 
 
 def sh_spec(script, **fields):
@@ -116,6 +116,29 @@ def test_concurrent_changes_cannot_take_one_name_together(module_daemon):
     for name in ("prize", "second prize", "third prize"):
         replies = together(lambda id: daemon.api.put(f"/instances/{id}", {"name": name}), rivals)
         assert sorted(reply.status for reply in replies) == [200] + [400] * 7
+
+
+def test_concurrent_changes_of_parts_all_hold(module_daemon):
+    instance = module_daemon.create()
+    names = [f"V{number}" for number in range(6)]
+    path = f"/instances/{instance.id}"
+    together(lambda name: module_daemon.api.put(path, {"environment": {name: "x"}}, expect=200),
+             names)
+    assert sorted(instance.get()["environment"]) == names
+
+
+def test_a_change_behind_a_deletion_creates_nothing(make_daemon):
+    daemon = make_daemon(SHUTDOWN_TIMEOUT="2s")
+    spec = shell_spec()
+    spec.update(command="/bin/sh", args=["-c", 'trap "" TERM; "$@"; sleep 600', "sh",
+                                         spec["command"], *spec["args"]])
+    instance = daemon.create(spec)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(instance.delete)
+        wait_for(lambda: daemon.api.get(f"/instances/{instance.id}").json.get("state") != "running",
+                 "the deletion to begin")
+        daemon.api.put(f"/instances/{instance.id}", {"environment": {"A": "b"}}, expect=404)
+    assert ids(daemon) == []
 
 
 def test_put_changes_only_what_differs(module_daemon):

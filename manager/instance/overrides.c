@@ -1,0 +1,63 @@
+#include "manager/instance/overrides.h"
+
+#include "base/str.h"
+
+static bool copy_member(cJSON *to, const char *to_key, const cJSON *from, const char *from_key)
+{
+    const cJSON *value = json_get(from, from_key);
+
+    return !value || json_set(to, to_key, cJSON_Duplicate(value, true));
+}
+
+/* The member as an object, which is made if it is not one. */
+static cJSON *object_member(cJSON *parent, const char *key)
+{
+    if (!cJSON_IsObject(json_get(parent, key)) && !json_set(parent, key, cJSON_CreateObject()))
+        return NULL;
+    return json_get(parent, key);
+}
+
+/* AgentArea's request may have members beside json_spec that override it. */
+static bool apply_overrides(cJSON *spec, const cJSON *body)
+{
+    const cJSON *limits = json_get(json_get(body, "resources"), "limits");
+    const cJSON *environment = json_get(body, "environment"), *item;
+    const cJSON *command = json_get(body, "command");
+    bool ok = true;
+
+    if (!str_empty(json_get_str(body, "image")))
+        ok &= copy_member(spec, "image", body, "image");
+    if (json_get_u64(body, "port", 1) != 0)
+        ok &= copy_member(spec, "port", body, "port");
+
+    if (cJSON_GetArraySize(command) > 0 && streq(json_get_str(spec, "type"), "command")) {
+        ok &= copy_member(spec, "args", body, "command") &&
+              json_set(spec, "command", cJSON_DetachItemFromArray(json_get(spec, "args"), 0));
+    } else if (cJSON_GetArraySize(command) > 0) {
+        ok &= copy_member(spec, "cmd", body, "command");
+    }
+
+    if (!cJSON_IsObject(environment))
+        ok &= copy_member(spec, "environment", body, "environment");
+    else
+        cJSON_ArrayForEach(item, environment)
+            ok &= json_set(object_member(spec, "environment"), item->string,
+                           cJSON_Duplicate(item, true));
+
+    if (limits)
+        ok &= copy_member(object_member(spec, "resources"), "memory_limit", limits, "memory") &&
+              copy_member(object_member(spec, "resources"), "cpu_limit", limits, "cpu");
+    return ok;
+}
+
+cJSON *overrides_apply(const cJSON *body, const struct spec *old)
+{
+    const cJSON *given = json_get(body, "json_spec");
+    AUTO_JSON cJSON *spec = given ? cJSON_Duplicate(given, true)
+                            : old ? spec_to_json(old)
+                                  : cJSON_CreateObject();
+
+    if (cJSON_IsObject(spec) && !apply_overrides(spec, body))
+        return NULL;
+    return spec && !given && !spec->child ? cJSON_CreateNull() : take_ptr(spec);
+}
