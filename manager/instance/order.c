@@ -280,7 +280,9 @@ static void validate(struct job *job)
 
     validation_begin(job->manager, &request, &job->validation);
     job->change = compare(job);
-    if (!job->order.dry_run && !job->validation.faults.invalid && reserve(job, &err) < 0)
+    if ((job->order.confined &&
+         validation_check_confined(&request, &job->validation.spec, &err) < 0) ||
+        (!job->order.dry_run && !job->validation.faults.invalid && reserve(job, &err) < 0))
         job_answer(job, &err);
     else if (validation_finish(job->manager, &request, &job->validation, on_validated, job))
         on_validated(job);

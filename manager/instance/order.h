@@ -33,6 +33,7 @@ struct order {
 
     bool needs_workspace; /* a NULL workspace_id is a fault */
     bool dry_run;         /* validate and report, and change nothing */
+    bool confined;        /* see validation_check_confined(); for ORDER_AMEND */
     bool may_adopt;       /* move an instance that has no workspace into this one */
     /* From an event or AgentArea's table. Nobody waits for the answer, so an instance whose first
      * start fails is kept and tried again. Otherwise it is deleted. */

@@ -173,6 +173,12 @@ static void handle_create(struct api_request *req)
     order_submit(req->manager, &r.order, on_created, req);
 }
 
+/* A token that names instances can create none, even if one is deleted while its order waits. */
+static bool names_instances(const struct api_request *req)
+{
+    return req->caller.workspace && !api_may_see_workspace(req, req->caller.workspace);
+}
+
 static void put_changes(struct api_request *req, struct request *r)
 {
     const struct instance *old = instance_for_request(req, req->params[0]);
@@ -181,6 +187,7 @@ static void put_changes(struct api_request *req, struct request *r)
         return;
     r->order.kind = ORDER_AMEND;
     r->order.spec = r->body;
+    r->order.confined = names_instances(req);
     order_submit(req->manager, &r->order, on_updated, req);
 }
 
@@ -194,12 +201,6 @@ static void put_definition(struct api_request *req, struct request *r)
     r->order.kind = ORDER_APPLY;
     r->order.id = req->params[0];
     order_submit(req->manager, &r->order, on_updated, req);
-}
-
-/* A token that names instances can create none, even if one is deleted while its order waits. */
-static bool names_instances(const struct api_request *req)
-{
-    return req->caller.workspace && !api_may_see_workspace(req, req->caller.workspace);
 }
 
 static void handle_put(struct api_request *req)

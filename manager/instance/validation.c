@@ -224,6 +224,59 @@ void validation_begin(struct manager *manager, const struct validation_request *
     check_single_user_fields(&c);
 }
 
+static int add_missing(struct strv *missing, const struct strv *wanted, const struct strv *present)
+{
+    STRV_FOREACH(entry, wanted)
+        if (!strv_contains(present, entry) && strv_add(missing, entry) < 0)
+            return -ENOMEM;
+    return 0;
+}
+
+static bool adds_secrets(const struct spec *spec, const struct spec *old)
+{
+    CLEANUP(spec_done) struct spec added = { 0 };
+    const struct secrets_request request = plan_secrets(&added, NULL, "");
+
+    return add_missing(&added.environment, &spec->environment, &old->environment) < 0 ||
+           add_missing(&added.env_vars, &spec->env_vars, &old->env_vars) < 0 ||
+           add_missing(&added.args, &spec->args, &old->args) < 0 || secrets_needed(&request);
+}
+
+static bool adds_mounts(const struct spec_mounts *wanted, const struct spec_mounts *present)
+{
+    for (size_t i = 0; i < wanted->len; i++) {
+        bool covered = false;
+
+        for (size_t j = 0; j < present->len; j++)
+            covered |= streq(wanted->items[i].source, present->items[j].source) &&
+                       wanted->items[i].writable <= present->items[j].writable;
+        if (!covered)
+            return true;
+    }
+    return false;
+}
+
+int validation_check_confined(const struct validation_request *request, const struct spec *spec,
+                              struct error *err)
+{
+    const struct instance *old = request->replaces;
+    const char *what = NULL;
+
+    if (!streq(request->name, old->name) ||
+        (!str_empty(request->service_name) && !streq(request->service_name, old->service_name)))
+        what = "rename one";
+    else if (adds_secrets(spec, &old->spec))
+        what = "add or change a reference to a secret";
+    else if (adds_mounts(&spec->mounts, &old->spec.mounts) ||
+             adds_mounts(&spec->volumes, &old->spec.volumes))
+        what = "add a volume or a mount";
+    if (!what)
+        return 0;
+    return error_say(err, EPERM,
+                     "a token that names instances cannot %s; use one for the whole workspace",
+                     what);
+}
+
 static void step_done(struct validation *v)
 {
     if (!v->secrets && !v->image)

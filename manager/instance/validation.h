@@ -35,6 +35,12 @@ struct validation {
 void validation_begin(struct manager *manager, const struct validation_request *request,
                       struct validation *validation);
 
+/* For a caller who may manage request->replaces, but not see the rest of its workspace: -EPERM if
+ * the change would give it another name, or a secret, a volume or a mount that it does not have.
+ * Call it before validation_finish(), which would tell what secrets there are. */
+MUST_USE int validation_check_confined(const struct validation_request *request,
+                                       const struct spec *spec, struct error *err);
+
 /* Returns true if there is nothing more to ask. Otherwise `done` runs later, from the loop. */
 bool validation_finish(struct manager *manager, const struct validation_request *request,
                        struct validation *validation, void (*done)(void *userdata), void *userdata);

@@ -141,6 +141,34 @@ def test_a_change_behind_a_deletion_creates_nothing(make_daemon):
     assert ids(daemon) == []
 
 
+def test_an_instance_token_cannot_widen_its_instance(make_daemon, scratch):
+    daemon = make_daemon(BULKHEAD_HOST_MOUNTS=scratch)
+    for name in ("OWN", "OTHER"):
+        daemon.api.put(f"/workspaces/default/secrets/{name}", {"value": "value"}, expect=200)
+    spec = example_spec(env_vars=["OWN"], volumes=[{"name": "own", "target": "/own"}],
+                        mounts=[{"source": str(scratch), "target": "/in"}])
+    daemon.create(spec, id="mine")
+    token = daemon.cli("token", "create", "--workspace", "default", "--role", "manage",
+                       "--instance", "mine", "--instance", "absent").stdout.strip()
+    api = daemon.api.with_token(token)
+
+    for body in (
+        {"name": "another"},
+        {"service_name": "another"},
+        {"environment": {"A": "secret_ref:OTHER"}},
+        {"environment": {"A": "${secret:OTHER}"}},
+        {"json_spec": {**spec, "env_vars": ["OWN", "OTHER"]}, "name": "mine"},
+        {"json_spec": {**spec, "args": ["${secret:OTHER}"]}},
+        {"json_spec": {**spec, "volumes": [{"name": "other", "target": "/own"}]}},
+        {"json_spec": {**spec, "mounts": [{**spec["mounts"][0], "writable": True}]}},
+    ):
+        api.put("/instances/mine", body, expect=403)
+        api.put("/instances/mine?dry_run=1", body, expect=403)
+        daemon.api.put("/instances/mine?dry_run=1", body, expect=200)
+    api.put("/instances/absent", {"name": "absent", "json_spec": spec}, expect=404)
+    assert api.put("/instances/mine", {"environment": {"A": "b"}}).json["result"] == "updated"
+
+
 def test_put_changes_only_what_differs(module_daemon):
     api = module_daemon.api
     body = {"name": "put", "workspace_id": "default", "json_spec": shell_spec()}
