@@ -1,5 +1,6 @@
 #include "manager/instance/routes.h"
 
+#include "base/random.h"
 #include "base/str.h"
 #include "manager/api/api.h"
 #include "manager/instance/log.h"
@@ -7,9 +8,6 @@
 #include "manager/instance/overrides.h"
 #include "manager/manager.h"
 #include "manager/workspace/workspace.h"
-
-/* Stands in for what a caller of the validate routes has not chosen yet. */
-#define PLACEHOLDER "dry-run"
 
 static void handle_list(struct api_request *req)
 {
@@ -229,13 +227,18 @@ static void handle_validate(struct api_request *req)
 
     if (!read_body(req, &r) || !read_definition(req, NULL, &r))
         return;
+
+    /* Stands in for what the caller has not chosen yet. A fixed word could be taken by a tenant. */
+    char placeholder[INSTANCE_KEY_DIGITS + 1];
+    random_hex(placeholder, INSTANCE_KEY_DIGITS);
+
     r.order.kind = ORDER_APPLY;
     r.order.dry_run = true;
     r.order.needs_workspace = false;
     if (str_empty(r.order.id))
-        r.order.id = PLACEHOLDER;
+        r.order.id = placeholder;
     if (str_empty(r.order.name))
-        r.order.name = PLACEHOLDER;
+        r.order.name = placeholder;
     order_submit(req->manager, &r.order, on_validated, req);
 }
 

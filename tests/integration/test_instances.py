@@ -58,6 +58,10 @@ def test_every_fault_is_reported_at_once(module_daemon):
 
 
 def test_validation_creates_nothing(module_daemon):
+    module_daemon.create({"type": "bundle"}, id="dry-run", workspace="squatter")
+    body = {"workspace_id": "acme", "json_spec": example_spec()}
+    assert module_daemon.api.post("/instances/validate", body, expect=200).json["valid"]
+
     before = ids(module_daemon)
     for spec, valid in ((example_spec(), True), ({"type": "command"}, False)):
         body = {"instance_id": "check", "name": "check", "json_spec": spec, "dry_run": True}
