@@ -11,7 +11,6 @@
 #include <stdio.h>
 
 #define SPEC_MAX_BYTES MIB
-#define SPEC_MAX_VALUES 4096
 #define DEFAULT_PIDS 512
 #define DEFAULT_DISK_BYTES (2 * GIB)
 #define MIN_PIDS 4 /* init, a subreaper, the server and one thread */
@@ -53,18 +52,24 @@ const char *spec_transport_name(enum spec_transport transport)
     return names[transport];
 }
 
+enum spec_type spec_type_of(const cJSON *json)
+{
+    const char *name = json_get_str(json, "type");
+
+    if (str_empty(name))
+        return json_get_str(json, "command") && !json_get(json, "image") ? SPEC_COMMAND
+                                                                         : SPEC_DOCKER;
+    return index_of(type_names, name) < 0 ? SPEC_DOCKER
+                                          : (enum spec_type)index_of(type_names, name);
+}
+
 static void parse_type(const struct spec_reader *r, struct spec *spec)
 {
     AUTO_FREE char *name = NULL;
 
-    if (!spec_read_text(r, "type", &name)) {
-        if (json_get_str(r->object, "command") && !json_get(r->object, "image"))
-            spec->type = SPEC_COMMAND;
-    } else if (index_of(type_names, name) >= 0) {
-        spec->type = (enum spec_type)index_of(type_names, name);
-    } else {
+    spec->type = spec_type_of(r->object);
+    if (spec_read_text(r, "type", &name) && index_of(type_names, name) < 0)
         faults_warn(r->faults, "unknown type \"%.64s\" is taken as \"docker\"", name);
-    }
 }
 
 /* A member that is one word, or an array of them. */

@@ -9,6 +9,8 @@
 #include "base/strv.h"
 #include "manager/instance/faults.h"
 
+#define SPEC_MAX_VALUES 4096
+
 enum spec_type {
     SPEC_DOCKER,
     SPEC_COMMAND,
@@ -79,6 +81,9 @@ struct spec {
 /* Fills a zeroed spec with the fields that are right, and reports the others. */
 void spec_parse(const cJSON *json, struct spec *spec, struct faults *faults);
 void spec_done(struct spec *spec);
+
+/* The type that spec_parse() would find. */
+enum spec_type spec_type_of(const cJSON *json);
 
 static inline bool spec_needs_sandbox(const struct spec *spec)
 {

@@ -197,6 +197,19 @@ def test_put_changes_only_what_differs(module_daemon):
     api.put("/instances/absent", {"port": 1}, expect=404)
 
 
+def test_members_beside_the_spec_override_it_or_are_refused(module_daemon):
+    spec = example_spec()
+    del spec["type"]
+    path = f"/instances/{module_daemon.create(spec).id}"
+
+    def put(expect, **body):
+        return module_daemon.api.put(path, body, expect=expect).json
+
+    assert put(200, command=[spec["command"], "x"])["json_spec"]["args"] == ["x"]
+    assert "array" in put(400, command="/bin/sh -c true")["message"]
+    assert "4096 values" in put(400, environment={f"V{n}": 1 for n in range(5000)})["message"]
+
+
 def test_the_server_gets_its_variables_and_no_reply_shows_them(module_daemon):
     spec = shell_spec(environment={"GREETING": "marker-value"}, labels={"workspace_id": "theirs"})
     instance = module_daemon.create(spec, id="variables")
