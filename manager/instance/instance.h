@@ -81,7 +81,8 @@ struct instance {
     TAILQ_HEAD(, instance_waiter) waiters;
     struct lifecycle *lifecycle;
     struct instance_log *log;
-    uint64_t revision; /* counts changes of what its sandbox is made from */
+    uint64_t revision;   /* counts changes of what its sandbox is made from */
+    uint64_t last_order; /* the serial of the last that defined it */
     char *image_pin, *package_pin;
     bool has_run;    /* it was running at some time */
     bool holds_slot; /* it counts against MAX_CONTAINERS */

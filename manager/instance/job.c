@@ -2,6 +2,7 @@
 
 #include "base/buf.h"
 #include "base/str.h"
+#include "manager/image/image.h"
 #include "manager/loop.h"
 #include "manager/manager.h"
 
@@ -11,6 +12,8 @@
 static void job_free(struct job *job)
 {
     instance_wait_cancel(&job->waiter);
+    image_wait_cancel(job->pull);
+    image_release(job->image);
     validation_done(&job->validation);
     instance_draft_done(&job->draft);
     instance_unref(job->instance);
@@ -119,6 +122,21 @@ const struct job *job_next_change(const struct manager *manager, const struct jo
     return job;
 }
 
+void job_cancel_pulls(const struct instance *instance)
+{
+    struct instances *instances = instance->manager->instances;
+
+    /* An answer may end or add any job, so the search starts again after each. */
+    for (struct job *job = TAILQ_FIRST(&instances->jobs); job;) {
+        if (job->instance == instance && job->pull) {
+            job_refuse(job, ECANCELED, "the instance has been deleted");
+            job = TAILQ_FIRST(&instances->jobs);
+        } else {
+            job = TAILQ_NEXT(job, link);
+        }
+    }
+}
+
 static bool copy_text(const char **slot, const char *text)
 {
     *slot = text ? strdup(text) : NULL;
@@ -159,6 +177,7 @@ void order_submit(struct manager *manager, const struct order *order, order_done
             done(&outcome, userdata);
         return;
     }
+    job->serial = ++manager->instances->orders_given;
     job->done = done;
     job->userdata = userdata;
     TAILQ_INSERT_TAIL(&manager->instances->jobs, job, link);

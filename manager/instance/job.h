@@ -9,6 +9,7 @@ struct job {
     TAILQ_ENTRY(job) link;
     struct manager *manager;
     struct order order; /* its strings and its spec are ours */
+    uint64_t serial;
     order_done_fn *done;
     void *userdata;
 
@@ -25,6 +26,8 @@ struct job {
     struct validation validation;
     bool validated, rejected;
     struct instance_draft draft;
+    struct image_wait *pull;
+    struct image *image; /* what that gave, held for the launch */
     struct instance_waiter waiter;
     struct error failure; /* to report once the instance has been taken away */
 };
@@ -40,6 +43,9 @@ void job_refuse(struct job *job, int code, const char *fmt, ...) PRINTF(3, 4);
 /* Iterates over the jobs whose draft is about to replace their instance: pass NULL for the first.
  */
 const struct job *job_next_change(const struct manager *manager, const struct job *previous);
+
+/* Ends the jobs that are pulling an image for this instance, which has been deleted. */
+void job_cancel_pulls(const struct instance *instance);
 
 /* The first step of every job. */
 void order_run(struct job *job);

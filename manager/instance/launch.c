@@ -123,39 +123,36 @@ static void on_pulled(void *userdata, int result, struct image *image, const str
     get_package(instance);
 }
 
-/* Its reference is NULL for the host base. */
-static struct image_request describe_image(const struct instance *instance)
+struct image_request launch_describe_image(const struct instance *instance, const struct spec *spec)
 {
-    const struct spec *spec = &instance->spec;
     const char *reference = spec->image;
 
     if (!reference) {
         const char *command = spec->entrypoint.items[0];
 
-        /* Searching the PATH takes time, and matters only where there is an image to fall back on.
-         */
+        /* Searching the PATH is slow, and matters only if there is an image to fall back on. */
         reference = image_for_command(instance->manager, command, false);
         if (reference && toolchain_exists(command))
             reference = image_for_command(instance->manager, command, true);
     }
-    return (struct image_request){ reference, instance->workspace->id, instance->image_pin };
+    return (struct image_request){ reference, instance->workspace->id, NULL };
+}
+
+static struct image_request describe_pinned_image(const struct instance *instance)
+{
+    struct image_request request = launch_describe_image(instance, &instance->spec);
+
+    request.digest = instance->image_pin;
+    return request;
 }
 
 void launch_begin(struct instance *instance)
 {
     struct lifecycle *l = instance->lifecycle;
-    struct image_request request = describe_image(instance);
+    const struct image_request request = describe_pinned_image(instance);
     struct image *image = NULL;
     struct error err;
-    int r = 0;
-
-    if (request.reference && l->refresh_image) {
-        request.digest = NULL;
-        r = -ENOENT;
-    } else if (request.reference) {
-        r = image_find(instance->manager, &request, &image, &err);
-    }
-    l->refresh_image = false;
+    int r = request.reference ? image_find(instance->manager, &request, &image, &err) : 0;
 
     if (r >= 0) {
         use_image(instance, image);
@@ -182,7 +179,7 @@ void launch_hold_pinned(struct instance *instance)
     struct error err; /* what is missing is fetched again, or reported, at the next start */
 
     if (instance->image_pin) {
-        const struct image_request image = describe_image(instance);
+        const struct image_request image = describe_pinned_image(instance);
         if (image.reference && image_find(instance->manager, &image, &instance->image, &err) < 0)
             return;
     }

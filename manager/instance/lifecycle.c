@@ -432,7 +432,8 @@ void lifecycle_forget(struct instance *instance)
 
 void lifecycle_refresh(struct instance *instance)
 {
-    instance->lifecycle->refresh_image = instance->lifecycle->refresh_package = true;
+    free(take_ptr(instance->image_pin));
+    instance->lifecycle->refresh_package = true;
     lifecycle_forget(instance);
     lifecycle_start(instance);
 }

@@ -10,6 +10,7 @@
 #include "base/buf.h"
 #include "manager/instance/instance.h"
 
+struct image_request;
 struct sandbox_hooks;
 
 #define LIFECYCLE_STABLE_MS 10000 /* a run this long ends a series of failures */
@@ -35,7 +36,7 @@ struct lifecycle {
     void *stopped_userdata;
 
     /* launch.c */
-    bool refresh_image, refresh_package;
+    bool refresh_package;
     struct image_wait *pull;
     struct package_wait *install;
     struct secrets_lookup *secrets;
@@ -66,7 +67,7 @@ void lifecycle_resume(struct instance *instance);
 /* Starts it afresh, after stopping the sandbox that it has. Past failures are forgotten. */
 void lifecycle_start(struct instance *instance);
 
-/* The same, once it has looked up the image's tag and the package's version again. */
+/* The same, on the image that is now stored under its tag, and with its package installed anew. */
 void lifecycle_refresh(struct instance *instance);
 
 /* Forgets what was learnt about the server, whose spec has been replaced. */
@@ -92,6 +93,9 @@ MUST_USE int lifecycle_fit_bridge(struct instance *instance, struct error *err);
 extern const struct sandbox_hooks lifecycle_sandbox_hooks;
 
 /* launch.c */
+/* What the instance would run on if it had this spec. The reference is NULL for the host base. */
+struct image_request launch_describe_image(const struct instance *instance,
+                                           const struct spec *spec);
 void launch_begin(struct instance *instance);
 void launch_cancel(struct instance *instance);
 void launch_hold_pinned(struct instance *instance); /* keeps what it was made from from a prune */

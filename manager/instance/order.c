@@ -1,8 +1,9 @@
 /* An order has its id's turn while it validates and stores, and for a deletion until the files are
- * gone. It gives the turn up to wait for the server, so a slow start never holds up a deletion. */
+ * gone. It gives the turn up to wait for an image or a server, so neither holds up a deletion. */
 #include "base/log.h"
 #include "base/random.h"
 #include "base/str.h"
+#include "manager/image/image.h"
 #include "manager/instance/job.h"
 #include "manager/instance/lifecycle.h"
 #include "manager/instance/overrides.h"
@@ -28,6 +29,7 @@ static void on_stopped(void *userdata)
     lifecycle_set_state(instance, INSTANCE_DELETED);
     policy_forget(instance);
     registry_remove(instance);
+    job_cancel_pulls(instance);
     record_bury(instance->workspace, instance->key, on_removed, job);
 }
 
@@ -189,6 +191,89 @@ static int fill_draft(struct job *job, struct error *err)
     return draft->name && draft->service_name && !again.invalid ? 0 : error_oom(err);
 }
 
+/* Starts the order over, since anything may have happened while it had no turn. */
+static void run_again(struct job *job)
+{
+    if (job->instance->state == INSTANCE_DELETED) {
+        job_refuse(job, ECANCELED, "the instance has been deleted");
+    } else if (job->order.kind != ORDER_REFRESH && job->instance->last_order > job->serial) {
+        job_refuse(job, ECANCELED,
+                   "a later change overtook this one while its image was pulled; make it again if "
+                   "it is still wanted");
+    } else {
+        instance_unref(take_ptr(job->instance));
+        order_run(job);
+    }
+}
+
+static void on_pulled(void *userdata, int result, struct image *image, const struct error *err)
+{
+    struct job *job = userdata;
+
+    job->pull = NULL;
+    job->image = image;
+    if (result < 0)
+        job_refuse(job, EIO, "%s; the instance is left as it was", err->text);
+    else
+        job_take_turn(job, run_again);
+}
+
+/* The server goes on meanwhile, and is not touched if the pull fails. */
+static void pull_first(struct job *job, const struct image_request *request)
+{
+    struct error err;
+
+    instance_logf(job->instance, "bulkhead: pulling %s", request->reference);
+    if (image_pull(job->manager, request, on_pulled, job, &job->pull, &err) < 0) {
+        on_pulled(job, error_code(&err), NULL, &err);
+        return;
+    }
+    job->validated = false;
+    validation_done(&job->validation);
+    instance_draft_done(&job->draft);
+    job_give_up_turn(job);
+}
+
+static void replace(struct job *job)
+{
+    struct instance *instance = job->instance;
+    struct image_request image = { 0 };
+    struct error err;
+
+    if (instance->has_run && !moves(job) && spec_needs_sandbox(&job->draft.spec) &&
+        !draft_keeps_image(&job->draft, instance))
+        image = launch_describe_image(instance, &job->draft.spec);
+    if (image.reference && !job->image &&
+        image_find(job->manager, &image, &job->image, &err) == -ENOENT) {
+        pull_first(job, &image);
+        return;
+    }
+    instance->last_order = job->serial;
+    if (record_replace(instance, &job->draft, on_replaced, job, &err) < 0)
+        job_answer(job, &err);
+}
+
+static void refresh(struct job *job)
+{
+    struct image_request image = { 0 };
+
+    if (spec_needs_sandbox(&job->instance->spec))
+        image = launch_describe_image(job->instance, &job->instance->spec);
+    if (image.reference && !job->image) {
+        pull_first(job, &image);
+        return;
+    }
+    job->change = ORDER_UPDATED;
+    lifecycle_refresh(job->instance);
+    await_start(job);
+}
+
+static void confirm(struct job *job)
+{
+    job->instance->last_order = job->serial;
+    job_answer(job, NULL);
+}
+
 static void reject(struct job *job)
 {
     AUTO_FREE char *faults = strv_join(&job->validation.faults.errors, "; ");
@@ -211,7 +296,6 @@ static bool retries_now(const struct job *job)
 static void on_validated(void *userdata)
 {
     struct job *job = userdata;
-    struct error err;
 
     job->validated = true;
     if (job->validation.faults.invalid)
@@ -223,9 +307,9 @@ static void on_validated(void *userdata)
     else if (job->made_instance)
         launch_new(job);
     else if (job->change == ORDER_UNCHANGED && !retries_now(job))
-        job_answer(job, NULL);
-    else if (record_replace(job->instance, &job->draft, on_replaced, job, &err) < 0)
-        job_answer(job, &err);
+        confirm(job);
+    else
+        replace(job);
 }
 
 /* Takes the id, the name and the slot, so that no other order passes a limit along with this.
@@ -332,9 +416,11 @@ void order_run(struct job *job)
         job_refuse(job, ENOENT, "no instance has the id \"%.128s\"", job->order.id);
     } else if (kind == ORDER_DELETE) {
         delete_instance(job);
+    } else if (kind == ORDER_REFRESH) {
+        refresh(job);
     } else {
         job->change = ORDER_UPDATED;
-        (kind == ORDER_REFRESH ? lifecycle_refresh : lifecycle_start)(job->instance);
+        lifecycle_start(job->instance);
         await_start(job);
     }
 }

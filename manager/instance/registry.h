@@ -13,7 +13,8 @@ struct instances {
     size_t slots_taken;
     size_t sandboxes;
     int logs_fd;
-    struct map orders;      /* the last that waits or is under way, for each id */
+    struct map orders; /* the last that waits or is under way, for each id */
+    uint64_t orders_given;
     TAILQ_HEAD(, job) jobs; /* every order that is unanswered */
     TAILQ_HEAD(, burial) burials;
 };

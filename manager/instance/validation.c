@@ -358,6 +358,7 @@ void validation_done(struct validation *v)
     image_wait_cancel(take_ptr(v->image));
     spec_done(&v->spec);
     faults_done(&v->faults);
+    *v = (struct validation){ 0 };
 }
 
 cJSON *validation_to_json(const struct validation *v)

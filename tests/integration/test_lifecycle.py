@@ -5,9 +5,15 @@ import re
 import shutil
 import signal
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
-from harness import example_spec, host, shell_spec, wait_for
+import pytest
+
+from harness import TIMEOUT, example_spec, host, shell_spec, wait_for
+from harness.images import image_spec, shell
+from harness.oci import Layer, file, runnable
+from harness.registry import Reply
 
 HTTP_SERVER = """
 import http.server, os
@@ -163,3 +169,65 @@ def test_the_defaults_come_from_the_settings(make_daemon):
 
     own = daemon.create(example_spec(resources={"memory_limit": "64m"})).get()
     assert own["limits"]["memory_bytes"] == 64 * 2**20
+
+
+@pytest.fixture
+def upgrade(make_daemon, make_mock):
+    """An instance of app:1 in a registry whose downloads wait for `mock.open`."""
+    mock = make_mock(certificate=None)
+    layers = []
+
+    def release(mark, tag):
+        layers.append(Layer(file("mark", mark)))
+        return mock.push("app", runnable(layers[-1]), tag)
+
+    mock.release = release
+    daemon = make_daemon(BULKHEAD_INSECURE_REGISTRIES=mock.host)
+    instance = daemon.create(image_spec(mock.release("old", "1")))
+    mock.open, mock.failure = threading.Event(), None
+    mock.hook = lambda request: (
+        request.path.endswith(layers[-1].digest) and mock.open.wait(TIMEOUT) and mock.failure)
+
+    with ThreadPoolExecutor(1) as pool:
+        def begin(send, suffix, body=None):
+            pulls = log_of(instance).count("pulling")
+            reply = pool.submit(send, f"/instances/{instance.id}{suffix}", body)
+            wait_for(lambda: log_of(instance).count("pulling") > pulls, "the pull")
+            return reply
+
+        yield instance, mock, begin
+        mock.open.set()
+
+
+def test_the_old_server_serves_until_its_new_image_is_there(upgrade):
+    instance, mock, begin = upgrade
+    api = instance.daemon.api
+    before = "old"
+    for mark, tag, request in (
+        ("moved", "1", (api.post, "/update")),
+        ("other", "2", (api.put, "", {"image": f"{mock.host}/app:2"})),
+    ):
+        mock.release(mark, tag)
+        pid = instance.get()["sandbox"]["pid"]
+        for mock.failure in (Reply(404), None):
+            mock.open.clear()
+            reply = begin(*request)
+            assert (shell(instance, "cat /mark"), instance.get()["sandbox"]["pid"]) == (before, pid)
+            mock.open.set()
+            assert reply.result().status == (500 if mock.failure else 200)
+        assert shell(instance, "cat /mark") == mark
+        before = mark
+
+
+def test_a_pull_does_not_undo_a_later_change_or_deletion(upgrade):
+    instance, mock, begin = upgrade
+    api = instance.daemon.api
+    overtaken = begin(api.put, "", {"image": mock.release("second", "2")})
+    api.put(f"/instances/{instance.id}", {"image": f"{mock.host}/app:1"}, expect=200)
+    mock.open.set()
+    assert overtaken.result().status == 410 and shell(instance, "cat /mark") == "old"
+
+    mock.open.clear()
+    orphaned = begin(api.put, "", {"image": mock.release("third", "3")})
+    instance.delete()
+    assert orphaned.result().status == 410
