@@ -271,6 +271,8 @@ static void refresh(struct job *job)
 static void confirm(struct job *job)
 {
     job->instance->last_order = job->serial;
+    if (job->order.from_agentarea)
+        instance_claim_for_agentarea(job->instance);
     job_answer(job, NULL);
 }
 
