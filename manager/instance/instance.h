@@ -84,10 +84,11 @@ struct instance {
     uint64_t revision;   /* counts changes of what its sandbox is made from */
     uint64_t last_order; /* the serial of the last that defined it */
     char *image_pin, *package_pin;
-    bool has_run;    /* it was running at some time */
-    bool holds_slot; /* it counts against MAX_CONTAINERS */
-    bool stored;     /* it has a row, or one is on its way */
-    bool frozen;     /* an order is replacing that row */
+    uint64_t ready_sandbox_ms; /* when the sandbox started whose server was last ready */
+    bool has_run;              /* it was running at some time */
+    bool holds_slot;           /* it counts against MAX_CONTAINERS */
+    bool stored;               /* it has a row, or one is on its way */
+    bool frozen;               /* an order is replacing that row */
     uint64_t last_used_ms;
 };
 

@@ -351,7 +351,6 @@ void lifecycle_launched(struct instance *instance, struct sandbox *sandbox)
 void lifecycle_ready(struct instance *instance)
 {
     struct lifecycle *l = instance->lifecycle;
-    bool first_run = !instance->has_run;
 
     if (instance->state == INSTANCE_RUNNING) /* taken over from another manager */
         return;
@@ -362,8 +361,9 @@ void lifecycle_ready(struct instance *instance)
     instance->has_run = true;
     instance->health.checked_at_ms = clock_wall_ms();
     lifecycle_set_state(instance, INSTANCE_RUNNING);
-    if (first_run || l->failures)
-        record_save(instance);
+    instance->ready_sandbox_ms =
+        instance->sandbox ? sandbox_info(instance->sandbox)->started_ms : 0;
+    record_save(instance);
     if (!instance->sandbox)
         return;
 
@@ -371,8 +371,7 @@ void lifecycle_ready(struct instance *instance)
     count(instance, METRICS_LAUNCHES);
     metrics_observe(instance->manager, METRICS_LAUNCH_TIME, took_us);
     log_instance(INFO, instance, "running after %.1f ms", (double)took_us / 1000);
-    if (!is_attached(instance))
-        watch_begin(instance);
+    watch_begin(instance);
 }
 
 void lifecycle_begin(struct instance *instance)

@@ -38,6 +38,7 @@ static int encode(const struct instance *i, char **ret, struct error *err)
         json_add_str(json, "package", i->package_pin) &&
         json_add_str(json, "transport", spec_transport_name(i->transport)) &&
         json_add_u64(json, "restarts", i->restarts) && json_add_bool(json, "has_run", i->has_run) &&
+        json_add_u64(json, "ready_sandbox_ms", i->ready_sandbox_ms) &&
         json_add_bool(json, "asleep", i->state == INSTANCE_SLEEPING);
 
     *ret = ok ? cJSON_PrintUnformatted(json) : NULL;
@@ -67,6 +68,7 @@ static int decode_progress(const cJSON *json, struct instance *i, struct error *
     i->restarts = json_get_u64(json, "restarts", 0);
     i->from_agentarea = json_get_bool(json, "from_agentarea");
     i->has_run = json_get_bool(json, "has_run");
+    i->ready_sandbox_ms = json_get_u64(json, "ready_sandbox_ms", 0);
     i->state = json_get_bool(json, "asleep") ? INSTANCE_SLEEPING : INSTANCE_STARTING;
     i->stored = true;
     for (enum spec_transport t = SPEC_TRANSPORT_STDIO; t <= SPEC_TRANSPORT_HTTP; t++)

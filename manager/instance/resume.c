@@ -28,8 +28,10 @@ static void take_over(struct instance *instance, struct sandbox *sandbox)
         return;
 
     /* To the outside nothing has happened to one that was running, so nothing is published. */
-    uint64_t age_ms = clock_wall_ms() - sandbox_info(sandbox)->started_ms;
-    if (instance->has_run && age_ms > instance->manager->settings.startup_timeout_ms) {
+    if (sandbox_info(sandbox)->started_ms == instance->ready_sandbox_ms &&
+        instance->ready_sandbox_ms) {
+        uint64_t age_ms = clock_wall_ms() - instance->ready_sandbox_ms;
+
         evtimer_del(l->timer);
         l->ready_ms = clock_now_ms() - MIN(age_ms, LIFECYCLE_STABLE_MS);
         instance->last_used_ms = clock_now_ms();

@@ -121,6 +121,9 @@ void watch_begin(struct instance *instance)
     struct lifecycle *l = instance->lifecycle;
     uint64_t interval_ms = instance->manager->settings.health_interval_ms;
 
+    if (instance->spec.sessions == SPEC_SESSIONS_ATTACHED)
+        return; /* the pipes are its client's */
+
     /* Instances that started together must not all be checked together. */
     set_timer(instance, &l->health, interval_ms - random_below(interval_ms / 2), on_health_due);
     if (l->health && watch_idle_timeout_ms(instance))

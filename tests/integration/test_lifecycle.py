@@ -131,6 +131,22 @@ def test_a_reload_keeps_the_server_and_still_masks_its_secret(daemon):
     assert instance.get()["sandbox"]["pid"] == pid
 
 
+def test_a_reload_knows_a_running_server_from_a_starting_one(daemon):
+    ready, starting = daemon.create(), daemon.create(wrapped("test -e ~/slow && sleep 600"))
+    daemon.cli("update", ready.id)
+    pid = ready.get()["sandbox"]["pid"]
+    os.kill(daemon.pids(host.EXAMPLE.name)[0], signal.SIGSTOP)  # as if it were busy
+    starting.sh("touch ~/slow")
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(daemon.api.post, f"/instances/{starting.id}/update")
+        wait_for(lambda: daemon.pids("sleep"), "the slow start")
+        daemon.reload()
+
+    assert (ready.get()["state"], ready.get()["sandbox"]["pid"]) == ("running", pid)
+    assert starting.get()["state"] == "starting"
+    os.kill(daemon.pids(host.EXAMPLE.name)[0], signal.SIGCONT)
+
+
 def test_a_secret_is_masked_where_a_long_line_is_split(daemon):
     secret = "marker-" + "0123456789" * 4
     script = "for n in $(seq 8140 8200); do printf \"%${n}s$API_KEY%300s\\n\" . .; done >&2"
