@@ -127,7 +127,7 @@ struct image_request launch_describe_image(const struct instance *instance, cons
 {
     const char *reference = spec->image;
 
-    if (!reference) {
+    if (!reference && !spec->refusal) {
         const char *command = spec->entrypoint.items[0];
 
         /* Searching the PATH is slow, and matters only if there is an image to fall back on. */
@@ -183,7 +183,7 @@ void launch_hold_pinned(struct instance *instance)
         if (image.reference && image_find(instance->manager, &image, &instance->image, &err) < 0)
             return;
     }
-    if (instance->package_pin &&
+    if (instance->package_pin && !instance->spec.refusal &&
         package_find(instance, instance->package_pin, &instance->package, &err) < 0)
         instance->package = NULL;
 }

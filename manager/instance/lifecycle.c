@@ -381,8 +381,10 @@ void lifecycle_begin(struct instance *instance)
     instance->lifecycle->started_us = clock_now_us();
     instance->lifecycle->ready_ms = 0;
     instance_log_clear_tail(instance->log);
-    if (lifecycle_fit_bridge(instance, &err) < 0 ||
-        (spec_needs_sandbox(&instance->spec) && registry_take_slot(instance, &err) < 0)) {
+    if (instance->spec.refusal) {
+        conclude_failure(instance, instance->spec.refusal, false);
+    } else if (lifecycle_fit_bridge(instance, &err) < 0 ||
+               (spec_needs_sandbox(&instance->spec) && registry_take_slot(instance, &err) < 0)) {
         conclude_failure(instance, err.text, true);
     } else if (spec_needs_sandbox(&instance->spec)) {
         launch_begin(instance);

@@ -55,9 +55,16 @@ static int decode_spec(struct manager *manager, const char *sealed, struct spec 
         json_parse(text, strlen(text), CJSON_NESTING_LIMIT, &json, err) < 0)
         return error_wrap(err, "open its spec");
     spec_parse(json, spec, faults);
-    return faults->invalid ? error_say(err, EUCLEAN, "its spec is refused: %s",
-                                       faults->errors.len ? faults->errors.items[0] : "no memory")
-                           : 0;
+    if (!faults->invalid)
+        return 0;
+    if (!spec->text || faults->errors.len == 0)
+        return error_oom(err);
+
+    /* A release with a stricter rule must not let one tenant's spec keep the daemon down. */
+    spec->refusal = str_format(
+        "its stored spec is no longer accepted: %s; change the spec, or delete the instance",
+        faults->errors.items[0]);
+    return spec->refusal ? 0 : error_oom(err);
 }
 
 static int decode_progress(const cJSON *json, struct instance *i, struct error *err)

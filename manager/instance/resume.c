@@ -13,8 +13,8 @@ static bool can_go_on(struct instance *instance, struct sandbox *sandbox)
     char note[SANDBOX_NOTE_MAX + 1];
 
     plan_note(instance, note);
-    return streq(sandbox_info(sandbox)->note, note) && sandbox_next_process(sandbox, NULL) &&
-           instance->transport != SPEC_TRANSPORT_DETECT &&
+    return !instance->spec.refusal && streq(sandbox_info(sandbox)->note, note) &&
+           sandbox_next_process(sandbox, NULL) && instance->transport != SPEC_TRANSPORT_DETECT &&
            instance_log_recall_masks(instance->log) >= 0;
 }
 
@@ -62,6 +62,10 @@ void lifecycle_resume(struct instance *instance)
 
     if (instance->sandbox)
         return;
+    if (instance->spec.refusal) {
+        lifecycle_begin(instance);
+        return;
+    }
     if (!spec_needs_sandbox(&instance->spec))
         instance->state = INSTANCE_RUNNING;
     else if (instance->state != INSTANCE_SLEEPING || !watch_idle_timeout_ms(instance) ||

@@ -431,6 +431,7 @@ static void mounts_done(struct spec_mounts *list)
 void spec_done(struct spec *spec)
 {
     str_wipe(spec->text);
+    free(spec->refusal);
     free(spec->health_path);
     free(spec->image);
     free(spec->user);

@@ -50,6 +50,9 @@ struct spec_tools {
 
 struct spec {
     char *text; /* the JSON that it came from, with sorted keys */
+    /* Set on a stored spec that this release does not accept: why. Only `text` is then whole, and
+     * nothing may be started from it. */
+    char *refusal;
 
     enum spec_type type;
     enum spec_transport transport;

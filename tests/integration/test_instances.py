@@ -1,8 +1,12 @@
 """Creating, showing, changing and deleting instances, and what the validator refuses."""
 
+import json
+import sqlite3
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
+from cryptography.fernet import Fernet
 
 from harness import example_spec, shell_spec, wait_for
 
@@ -240,6 +244,34 @@ def test_what_was_acknowledged_survives_a_crash(daemon):
     daemon.start()
     assert ids(daemon) == [kept.id]
     assert kept.sh("cat ~/file").stdout == "data\n"
+
+
+def store_spec(daemon, instance_id, spec):
+    """Puts a spec past the validator, as an earlier release might have."""
+    with closing(sqlite3.connect(daemon.state / "state.db")) as db, db:
+        wrapped, = db.execute("SELECT value FROM meta WHERE name = 'data_key'").fetchone()
+        key = Fernet((daemon.state / "secret.key").read_text().strip()).decrypt(wrapped.encode())
+        sealed = Fernet(key).encrypt(json.dumps(spec).encode()).decode()
+        db.execute("UPDATE instances SET record = json_set(record, '$.sealed_spec', ?) "
+                   "WHERE id = ?", (sealed, instance_id))
+
+
+def test_a_stored_spec_that_is_refused_fails_only_its_instance(daemon):
+    good, bad, empty = daemon.create(), daemon.create(), daemon.create()
+    daemon.stop()
+    store_spec(daemon, bad.id, example_spec(egress=["no such host"]))
+    store_spec(daemon, empty.id, {"type": "command"})
+    daemon.start()
+
+    assert good.mcp.text("add", {"a": 1, "b": 2}) == "3"
+    for instance, word in ((bad, "egress"), (empty, "command")):
+        for action in ("restart", "update"):
+            reply = daemon.api.post(f"/instances/{instance.id}/{action}", expect=500)
+            assert word in reply.json["message"] and "sandbox" not in instance.get()
+        daemon.api.post(instance.path, {"jsonrpc": "2.0", "id": 1, "method": "ping"}, expect=503)
+    daemon.api.put(f"/instances/{bad.id}", {"json_spec": example_spec()}, expect=200)
+    assert bad.mcp.text("add", {"a": 1, "b": 2}) == "3"
+    empty.delete()
 
 
 def test_deleting_does_not_wait_for_a_start(daemon):
