@@ -50,6 +50,7 @@ struct settings {
     uint64_t audit_bytes;
 
     uint64_t max_instances;
+    uint64_t workspace_instances;
     uint64_t default_memory_bytes;
     uint64_t default_cpu_millis;
     enum settings_limits limits;

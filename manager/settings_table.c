@@ -50,6 +50,9 @@ const struct setting settings_table[] = {
 
     { "MAX_CONTAINERS", FIELD(max_instances), SETTING_COUNT, "50", "Instances running at once",
       .min = 1, .max = 1000000, .section = "Instances" },
+    { "BULKHEAD_WORKSPACE_INSTANCES", FIELD(workspace_instances), SETTING_COUNT, "1000",
+      "Instances of a workspace that has no quota of its own, running or not", .min = 1,
+      .max = 1000000 },
     { "DEFAULT_MEMORY_LIMIT", FIELD(default_memory_bytes), SETTING_BYTES, "512m",
       "Memory of an instance whose spec sets none", .min = SETTINGS_MEMORY_MIN_BYTES },
     { "DEFAULT_CPU_LIMIT", FIELD(default_cpu_millis), SETTING_CPUS, "1.0",

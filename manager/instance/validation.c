@@ -114,11 +114,13 @@ static void check_name_is_free(const struct check *c)
 
 static void check_quota(const struct check *c)
 {
-    uint64_t quota = c->workspace ? c->workspace->grants.instances : 0, used = 0;
     const struct instance *old = c->request->replaces;
 
-    if (!quota || (old && old->workspace == c->workspace))
+    if (!c->workspace || (old && old->workspace == c->workspace))
         return;
+
+    uint64_t quota = c->workspace->grants.instances ?: c->manager->settings.workspace_instances,
+             used = 0;
     for (const struct instance *i = NULL; (i = instance_next(c->manager, i));)
         used += i->workspace == c->workspace;
     for (const struct job *job = NULL; (job = job_next_change(c->manager, job));)

@@ -227,13 +227,18 @@ def test_the_server_gets_its_variables_and_no_reply_shows_them(module_daemon):
                    for path in module_daemon.state.glob("state.db*"))
 
 
-def test_url_and_bundle_specs_take_no_sandbox(make_daemon):
-    daemon = make_daemon(MAX_CONTAINERS=1)
+def test_url_and_bundle_specs_take_no_slot_but_count_for_the_workspace(make_daemon):
+    daemon = make_daemon(MAX_CONTAINERS=1, BULKHEAD_WORKSPACE_INSTANCES=3)
     daemon.create()
     for spec in ({"type": "url", "url": "http://127.0.0.1:1/mcp"}, {"type": "bundle"}):
         instance = daemon.create(spec)
         assert instance.status() == "running" and "sandbox" not in instance.get()
     assert daemon.restart().api.get("/instances").json["total"] == 3
+
+    refused = daemon.post_instance({"type": "bundle"}, expect=400)
+    assert "--instances" in refused.json["message"]
+    daemon.cli("workspace", "set", "default", "--instances", "4")
+    daemon.create({"type": "bundle"})
 
 
 def test_what_was_acknowledged_survives_a_crash(daemon):
