@@ -17,6 +17,7 @@
 /* A server that prints more than this is made to wait, so that it cannot keep the loop busy. */
 #define BUDGET_PERIOD_MS 100
 #define BUDGET_BYTES (512 * KIB)
+#define MASKS_PER_COST 32 /* a byte counts once more for each so many masks */
 
 #define CURRENT_SUFFIX ".log"
 #define PREVIOUS_SUFFIX ".log.1"
@@ -217,7 +218,7 @@ static bool over_budget(struct instance_log *log, uint64_t bytes)
         log->period_began_ms = now_ms;
         log->period_bytes = 0;
     }
-    log->period_bytes += bytes;
+    log->period_bytes += bytes * (1 + log->masks.len / MASKS_PER_COST);
     return log->period_bytes > BUDGET_BYTES;
 }
 
@@ -232,9 +233,10 @@ static void on_readable(UNUSED evutil_socket_t fd, UNUSED short what, void *arg)
         return;
 
     uint64_t grown = log->file_bytes > before ? log->file_bytes - before : 0;
-    if (n <= 0 || (over_budget(log, MAX(grown, (uint64_t)n)) &&
-                   timer_set(&log->resume, log->instance->manager->base, BUDGET_PERIOD_MS,
-                             on_resume, log) == 0))
+    if (n <= 0 ||
+        (over_budget(log, MAX(grown, (uint64_t)n)) &&
+         timer_set(&log->resume, log->instance->manager->base,
+                   BUDGET_PERIOD_MS * log->period_bytes / BUDGET_BYTES, on_resume, log) == 0))
         event_del(source->readable);
 }
 
@@ -296,7 +298,14 @@ void instance_log_stop_stdout(struct instance_log *log)
 int instance_log_set_masks(struct instance_log *log, const struct strv *secrets, struct error *err)
 {
     strv_done(&log->masks);
-    if (masks_collect(&log->instance->spec, secrets, &log->masks) < 0)
+
+    int r = masks_collect(&log->instance->spec, secrets, &log->masks);
+    if (r == -E2BIG)
+        return error_say(err, E2BIG,
+                         "its secrets have more than %d lines, too many to hide in its log; "
+                         "put the long ones in a file and mount that",
+                         MASKS_MAX);
+    if (r < 0)
         return error_oom(err);
     if (log->masks.len == 0)
         return 0;
@@ -310,7 +319,7 @@ int instance_log_set_masks(struct instance_log *log, const struct strv *secrets,
 
     /* No sync: the file is of use only for as long as the sandbox runs. */
     AUTO_CLOSE int fd = open_file(log, MASKS_SUFFIX, O_WRONLY | O_CREAT | O_TRUNC);
-    int r = fd < 0 ? fd : fd_write_all(fd, sealed, strlen(sealed));
+    r = fd < 0 ? fd : fd_write_all(fd, sealed, strlen(sealed));
     return r < 0 ? error_set(err, r, "write to the directory of logs") : 0;
 }
 

@@ -12,6 +12,8 @@ static int add_lines(struct strv *masks, const char *value)
     while (*(value += strspn(value, "\r\n"))) {
         size_t len = MIN(strcspn(value, "\r\n"), MASK_MAX_BYTES);
 
+        if (len >= MASK_MIN_BYTES && masks->len == MASKS_MAX)
+            return -E2BIG;
         if (len >= MASK_MIN_BYTES && strv_push(masks, strndup(value, len)) < 0)
             return -ENOMEM;
         value += len;
@@ -33,17 +35,19 @@ static bool name_suggests_secret(const char *entry, size_t name_len)
 
 int masks_collect(const struct spec *spec, const struct strv *secrets, struct strv *masks)
 {
+    int r;
+
     STRV_FOREACH(secret, secrets)
-        if (add_lines(masks, secret) < 0)
-            return -ENOMEM;
+        if ((r = add_lines(masks, secret)) < 0)
+            return r;
 
     STRV_FOREACH(entry, &spec->environment) {
         size_t name_len = strcspn(entry, "=");
         const char *value = entry + name_len + 1;
 
         if (name_suggests_secret(entry, name_len) && strlen(value) >= GUESSED_MIN_BYTES &&
-            *value != '/' && add_lines(masks, value) < 0)
-            return -ENOMEM;
+            *value != '/' && (r = add_lines(masks, value)) < 0)
+            return r;
     }
     return 0;
 }
@@ -62,8 +66,9 @@ size_t masks_apply(const struct strv *masks, const char *text, size_t len, size_
 {
     AUTO_FREE bool *hidden = NULL; /* for each byte, so that secrets may overlap */
 
-    STRV_FOREACH(mask, masks) {
-        size_t size = strlen(mask);
+    for (size_t i = 0; len >= MASK_MIN_BYTES && i < masks->len; i++) {
+        const char *mask = masks->items[i];
+        size_t size = strnlen(mask, len + 1);
 
         for (const char *p = text; (p = memmem(p, (size_t)(text + len - p), mask, size));) {
             if (!hidden && !(hidden = calloc(len, sizeof *hidden))) {

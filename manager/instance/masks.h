@@ -8,8 +8,10 @@
 #include "manager/instance/spec.h"
 
 #define MASK_TEXT "[secret]"
+#define MASKS_MAX 1024 /* each line of a log is searched for each */
 
-/* Lists what to hide: each line of each secret, and of each variable whose name suggests one. */
+/* Lists what to hide: each line of each secret, and of each variable whose name suggests one.
+ * Returns 0, -ENOMEM, or -E2BIG past MASKS_MAX. */
 MUST_USE int masks_collect(const struct spec *spec, const struct strv *secrets, struct strv *masks);
 
 size_t masks_longest(const struct strv *masks);

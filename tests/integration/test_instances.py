@@ -92,6 +92,7 @@ def test_names_collide_only_within_a_workspace(module_daemon):
     ({"type": "command", "command": "no-such-program"}, ["no-such-program"]),
     (sh_spec("echo 'no API key' >&2; exit 3"), ["status 3", "no API key"]),
     (sh_spec("echo waiting >&2; sleep 600"), ["STARTUP_TIMEOUT", "waiting"]),
+    (example_spec(environment={"KEY": "line\n" * 1025}), ["1024 lines", "mount"]),
     (sh_spec("sleep 600", transport="http", port=81), ["port 81", "STARTUP_TIMEOUT"]),
 ])
 def test_a_failed_start_says_why_and_leaves_nothing(make_daemon, spec, words):
