@@ -61,10 +61,13 @@ static int parse_list(const struct setting *setting, const char *text, struct st
     if (setting->kind != SETTING_PATHS)
         return 0;
 
-    STRV_FOREACH(path, ret) {
-        if (*path != '/')
-            return error_say(err, EINVAL, "\"%s\" is not an absolute path", path);
-        trim_slashes(path);
+    for (size_t i = 0; i < ret->len; i++) {
+        int r = path_normalise(ret->items[i], &ret->items[i]);
+        if (r == -ENOMEM)
+            return error_oom(err);
+        if (r < 0)
+            return error_say(err, EINVAL, "\"%s\" is not an absolute path with no \"..\"",
+                             ret->items[i]);
     }
     return 0;
 }

@@ -37,7 +37,7 @@ static void test_values_as_people_write_them(UNUSED void **state)
     setenv("MAX_CONTAINERS", "", 1);
     setenv("LOG_LEVEL", "Warning", 1);
     setenv("BULKHEAD_PUBLIC_URL", "https://mcp.example.com/base/", 1);
-    setenv("BULKHEAD_HOST_MOUNTS", "/srv/a/, /srv/b,", 1);
+    setenv("BULKHEAD_HOST_MOUNTS", "/srv/a/, /srv//./b,", 1);
     setenv("STATE_DIRECTORY", "/var/lib/one:/var/lib/two", 1);
     setenv("RUNTIME_DIRECTORY", "/run/one", 1);
     assert_ok(settings_load(&s, &err), err);
