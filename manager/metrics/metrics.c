@@ -32,7 +32,7 @@ static const struct family counters[METRICS_COUNTERS] = {
     [METRICS_EGRESS_CONNECTIONS] = { "egress_connections_total", "Outbound connections allowed." },
     [METRICS_EGRESS_DENIALS] = { "egress_denials_total", "Outbound attempts that were denied." },
     [METRICS_THROTTLED] = { "throttled_requests_total", "Requests answered with 429." },
-    [METRICS_PULLS] = { "pulls_total", "Image pulls." },
+    [METRICS_PULLS] = { "pulls_total", "Image pulls that succeeded." },
     [METRICS_PULL_FAILURES] = { "pull_failures_total", "Image pulls that failed." },
     [METRICS_POOL_HITS] = { "pool_hits_total", "Launches that claimed a warm sandbox." },
     [METRICS_POOL_MISSES] = { "pool_misses_total", "Launches that found the pool empty." },
@@ -77,13 +77,19 @@ struct metrics {
     struct metrics_cpu solitary_cpu;
 };
 
+void metrics_add(struct manager *manager, struct workspace *workspace, enum metrics_counter counter,
+                 uint64_t amount)
+{
+    if (counter < METRICS_WORKSPACE_COUNTERS && workspace && !workspace->solitary)
+        workspace->counters[counter] += amount;
+    else if (manager->metrics)
+        manager->metrics->counters[counter] += amount;
+}
+
 void metrics_count(struct manager *manager, struct workspace *workspace,
                    enum metrics_counter counter)
 {
-    if (counter < METRICS_WORKSPACE_COUNTERS && workspace && !workspace->solitary)
-        workspace->counters[counter]++;
-    else if (manager->metrics)
-        manager->metrics->counters[counter]++;
+    metrics_add(manager, workspace, counter, 1);
 }
 
 void metrics_observe(struct manager *manager, enum metrics_timing timing, uint64_t duration_us)

@@ -63,5 +63,7 @@ void metrics_stop(struct manager *manager);
 /* `workspace` is ignored, and may be NULL, for the host's counters. */
 void metrics_count(struct manager *manager, struct workspace *workspace,
                    enum metrics_counter counter);
+void metrics_add(struct manager *manager, struct workspace *workspace, enum metrics_counter counter,
+                 uint64_t amount);
 void metrics_observe(struct manager *manager, enum metrics_timing timing, uint64_t duration_us);
 void metrics_set(struct manager *manager, enum metrics_gauge gauge, uint64_t value);
