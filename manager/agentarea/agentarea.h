@@ -10,3 +10,7 @@ struct manager;
 /* Needs the events and Postgres. It gives its first order from the loop. */
 MUST_USE int agentarea_start(struct manager *manager, struct error *err);
 void agentarea_stop(struct manager *manager);
+
+/* Call when someone with the right to the id asks to delete it, even if no instance has it yet. An
+ * earlier Created event may still be waiting for Postgres, and must not bring it back. */
+void agentarea_withdraw(struct manager *manager, const char *id);

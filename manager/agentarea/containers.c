@@ -1,6 +1,7 @@
 /* AgentArea's older name for an instance: a container, known by its service name. */
 #include "base/random.h"
 #include "base/str.h"
+#include "manager/agentarea/agentarea.h"
 #include "manager/agentarea/internal.h"
 #include "manager/api/api.h"
 #include "manager/manager.h"
@@ -165,6 +166,7 @@ static void handle_delete(struct api_request *req)
         .id = instance->id,
         .workspace_id = req->caller.workspace,
     };
+    agentarea_withdraw(req->manager, instance->id);
     order_submit(req->manager, &order, on_deleted, req);
 }
 

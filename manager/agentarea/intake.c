@@ -2,6 +2,7 @@
  * of them pass through one queue: a deletion must not overtake the creation before it. */
 #include "base/log.h"
 #include "base/str.h"
+#include "manager/agentarea/agentarea.h"
 #include "manager/agentarea/internal.h"
 #include "manager/events/envelope.h"
 #include "manager/events/redis.h"
@@ -34,6 +35,7 @@ struct arrival {
     size_t bytes;
     struct postgres_query *lookup; /* it is ready once this is NULL */
     char *workspace;               /* what that found */
+    bool withdrawn;
 };
 
 struct intake {
@@ -74,8 +76,26 @@ static void drain(struct intake *intake)
     for (struct arrival *first; (first = STAILQ_FIRST(&intake->queue)) && !first->lookup;) {
         STAILQ_REMOVE_HEAD(&intake->queue, link);
         intake->queued_bytes -= first->bytes;
-        carry_out(intake->manager, first);
+        if (!first->withdrawn)
+            carry_out(intake->manager, first);
         arrival_free(first);
+    }
+}
+
+void agentarea_withdraw(struct manager *manager, const char *id)
+{
+    const struct intake *intake = manager->agentarea ? manager->agentarea->intake : NULL;
+    struct arrival *arrival;
+
+    if (!intake)
+        return;
+    STAILQ_FOREACH(arrival, &intake->queue, link)
+    {
+        if (arrival->kind == ORDER_DELETE || !streq(arrival->envelope.instance_id, id))
+            continue;
+        arrival->withdrawn = true;
+        if (!instance_find(manager, id)) /* so there will be no deletion to dismiss its row */
+            reconcile_dismiss(manager, id);
     }
 }
 

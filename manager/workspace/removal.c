@@ -3,6 +3,7 @@
  * since that frees its uid for another tenant. */
 #include "base/clock.h"
 #include "base/log.h"
+#include "manager/agentarea/agentarea.h"
 #include "manager/api/api.h"
 #include "manager/image/image.h"
 #include "manager/instance/order.h"
@@ -133,6 +134,7 @@ static void delete_instances(struct workspace_removal *removal)
             .id = id,
             .workspace_id = removal->workspace->id,
         };
+        agentarea_withdraw(manager, id);
         order_submit(manager, &order, on_instance_deleted, removal);
     }
 }
