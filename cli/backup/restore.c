@@ -1,5 +1,6 @@
 /* Unpacks a backup beside the state, and moves it into place only once all of it has been read.
- * What was there is moved aside, never deleted. */
+ * What was there is moved aside, never deleted. The archive is not trusted: it must reach nothing
+ * outside the staging directory, now or through a link that the daemon would follow later. */
 #include "cli/backup/archiver.h"
 
 #include "base/clock.h"
@@ -12,6 +13,7 @@
 #include "manager/token/token.h"
 #include "runtime/files.h"
 #include "runtime/image/catalog.h"
+#include "runtime/image/layers.h"
 
 #include <archive.h>
 #include <archive_entry.h>
@@ -96,14 +98,77 @@ static int check_manifest(struct source *source, const struct archiver_options *
     uint64_t version = json_get_u64(manifest, "version", 0);
     if (version != BACKUP_VERSION)
         return error_say(err, EPROTO,
-                         "the backup has format version %" PRIu64
-                         ", and this release reads version "
-                         "%d; restore it with Bulkhead %.32s or later",
+                         "the backup has format version %" PRIu64 ", and this release reads "
+                         "version %d; restore it with Bulkhead %.32s or later",
                          version, BACKUP_VERSION, json_get_str(manifest, "release") ?: "?");
     if (json_get_bool(manifest, "single_user") != options->single_user)
         return error_say(err, EINVAL, "the backup was made with BULKHEAD_SINGLE_USER=%s; set that",
                          options->single_user ? "false" : "true");
     return advance(source, err);
+}
+
+/* Returns -1 unless each component is a real name. */
+static int count_components(const char *path)
+{
+    int count = 0;
+
+    for (; *path; count++) {
+        size_t length = strcspn(path, "/");
+        if (length <= 2 && strspn(path, ".") == length)
+            return -1;
+        path += length + (path[length] == '/');
+    }
+    return count;
+}
+
+/* Whether it lies inside one of the trees whose contents the daemon never trusts. */
+static bool is_tenant_file(const char *path)
+{
+    static const struct {
+        const char *parent;
+        int depth; /* of a tree's top directory */
+    } trees[] = {
+        { BACKUP_STATE "/" FILES_SANDBOXES_DIR, 5 },
+        { BACKUP_DATA "/" FILES_VOLUMES_DIR, 4 },
+        { BACKUP_DATA "/" LAYERS_DIR, 4 },
+    };
+
+    for (size_t i = 0; i < ARRAY_LEN(trees); i++)
+        if (path_within(path, trees[i].parent))
+            return count_components(path) > trees[i].depth;
+    return false;
+}
+
+/* Of two tenant files. The first three components name a workspace's slot, or the layers. */
+static bool have_one_owner(const char *path, const char *other)
+{
+    const char *end = path;
+
+    for (int i = 0; i < 3; i++)
+        end = strchr(end, '/') + 1;
+    return strncmp(path, other, (size_t)(end - path)) == 0;
+}
+
+/* libarchive refuses to write through a symbolic link. It does not know which files are the
+ * daemon's own, and it gives a mode to whatever a hard link with data leads to. */
+static int check_member(const struct source *source, struct error *err)
+{
+    const char *path = member(source);
+    const char *target = archive_entry_hardlink(source->entry);
+    const mode_t type = archive_entry_filetype(source->entry);
+    bool allowed;
+
+    if (target)
+        allowed = archive_entry_size(source->entry) == 0 && is_tenant_file(path) &&
+                  is_tenant_file(target) && have_one_owner(path, target);
+    else
+        allowed = is_tenant_file(path) ||
+                  (count_components(path) > 0 && (type == AE_IFREG || type == AE_IFDIR));
+    if (allowed)
+        return 0;
+    return error_say(err, EBADMSG,
+                     "the backup was altered: 'bulkhead backup' writes no such member as %.300s",
+                     path);
 }
 
 static int unpack_failure(struct archive *disk, const char *path, struct error *err)
@@ -153,7 +218,8 @@ static int unpack_side(struct source *source, const char *side, struct error *er
         return error_oom(err);
     archive_write_disk_set_options(disk, EXTRACT_FLAGS);
     while (path_within(member(source), side))
-        if (unpack_entry(source, disk, err) < 0 || advance(source, err) < 0)
+        if (check_member(source, err) < 0 || unpack_entry(source, disk, err) < 0 ||
+            advance(source, err) < 0)
             return error_code(err);
     if (archive_write_close(disk) != ARCHIVE_OK)
         return unpack_failure(disk, side, err);

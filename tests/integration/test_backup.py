@@ -9,7 +9,7 @@ import subprocess
 import tarfile
 import threading
 
-from harness import FIXTURES, Instance, bulkhead, host, images, oci, shell_spec, user
+from harness import FIXTURES, Instance, bulkhead, give, host, images, oci, shell_spec, user
 
 RELEASES = FIXTURES / "releases"
 VOLUME = [{"name": "notes", "target": "/data"}]
@@ -150,6 +150,48 @@ def test_restore_refuses_and_loses_nothing(make_daemon, scratch):
     assert len(list(daemon.state.glob("replaced-*/state.db"))) == 1
     check(daemon.start())
     assert daemon.cli("ps", "-q").stdout == "notes\n"
+
+
+def test_an_altered_backup_reaches_nothing_outside(scratch):
+    state, outside, volume = scratch / "state", scratch / "outside", "data/volumes/1/notes"
+    outside.mkdir()
+    canary = outside / "state.db"
+    canary.write_text("untouched")
+    give(outside), give(canary)
+    before = canary.stat()
+
+    def restore(*members):
+        manifest = oci.file("backup.json", '{"version": 1, "single_user": false}')
+        tar = oci.make_tar([manifest, *members, oci.file("complete")])
+        return bulkhead("restore", "--state-dir", state, "-", input=tar, text=False, check=False)
+
+    database, link = oci.file("state/state.db"), oci.symlink(f"{volume}/link", canary)
+    way_out = oci.symlink(f"{volume}/out", outside)
+    link_with_data = oci.entry(f"{volume}/copy", tarfile.LNKTYPE, 0o777, b"x",
+                               linkname=f"{volume}/link", pax_headers={"size": "1"})
+    for members in [
+        [oci.symlink("state", outside)],
+        [oci.symlink("state/state.db", canary)],
+        [database, oci.symlink("state/admin.token", canary)],
+        [database, oci.file("state/../../../outside/state.db")],
+        [database, oci.symlink("data/volumes", outside)],
+        [database, oci.symlink(volume, outside)],
+        [database, oci.symlink("data/volumes/./1//notes", outside)],
+        [database, way_out, oci.file(f"{volume}/out/state.db")],
+        [database, way_out, oci.hardlink(f"{volume}/copy", f"{volume}/out/state.db")],
+        [database, oci.hardlink(f"{volume}/copy", canary)],
+        [database, oci.hardlink(f"{volume}/copy", "state/state.db")],
+        [database, oci.file(f"{volume}/a"), oci.hardlink("data/volumes/2/notes/a", f"{volume}/a")],
+        [database, link, link_with_data],
+    ]:
+        result = restore(*members)
+        assert result.returncode == 1 and b"nothing was changed" in result.stderr, members
+        assert os.listdir(state) == ["lock"]
+        assert canary.stat().st_ctime_ns == before.st_ctime_ns, members
+
+    restore(database, link, oci.file(f"{volume}/a"),
+            oci.hardlink(f"{volume}/b", f"{volume}/a")).check_returncode()
+    assert (state / "volumes/1/notes/b").stat().st_nlink == 2
 
 
 def test_a_failed_backup_keeps_the_one_before(scratch):
