@@ -184,11 +184,9 @@ const struct cli_command command_backup = {
     .description =
         "Saves the database as of one instant, the keys, each instance's files, the volumes, the "
         "prepared packages and the images; - is stdout. Logs and settings are not saved. A file "
-        "that "
-        "a server writes meanwhile is named in a warning.\n\n"
+        "that a server writes meanwhile is named in a warning.\n\n"
         "The backup holds every secret and its key, so guard it. Run it as the daemon's account, "
-        "or "
-        "as root.",
+        "or as root.",
     .examples = "sudo bulkhead backup /var/backups/bulkhead.tar.zst\n"
                 "bulkhead backup --no-images - | gpg -e -r ops > state.tar.zst.gpg\n",
     .options =

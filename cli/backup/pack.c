@@ -18,12 +18,14 @@
 #define PATH_BYTES_MAX (PATH_MAX - 128)
 #define WARNINGS_MAX 20
 #define SPARSE_RUNS_MAX 10000
+/* Encoded, they must stay under the 1 MiB of a header that libarchive will read back. */
+#define ATTRIBUTES_MAX_BYTES (64 * KIB)
 
 DEFINE_CLEANUP(struct archive_entry *, archive_entry_free)
 
 struct pack {
     struct archive *archive;
-    struct archive_entry_linkresolver *links;
+    struct archive_entry_linkresolver *links; /* of the tree that is being added */
     ZSTD_CCtx *zstd;
     int output_fd;
     uint64_t files, bytes, warnings;
@@ -49,8 +51,7 @@ static int report(struct pack *pack, const char *path, const char *what)
     return 0;
 }
 
-/* libarchive's own zstd filter writes no checksum, and a flipped bit would be restored unnoticed.
- */
+/* libarchive's own zstd filter writes no checksum, so a flipped bit would pass unnoticed. */
 static int compress(struct pack *pack, const void *data, size_t length, ZSTD_EndDirective directive)
 {
     ZSTD_inBuffer in = { data, length };
@@ -77,14 +78,12 @@ static la_ssize_t on_write(UNUSED struct archive *archive, void *pack, const voi
 int pack_new(int output_fd, struct pack **ret_pack, struct error *err)
 {
     CLEANUP(pack_freep) struct pack *pack = calloc(1, sizeof(*pack));
-    if (!pack || !(pack->archive = archive_write_new()) ||
-        !(pack->links = archive_entry_linkresolver_new()) || !(pack->zstd = ZSTD_createCCtx()) ||
+    if (!pack || !(pack->archive = archive_write_new()) || !(pack->zstd = ZSTD_createCCtx()) ||
         ZSTD_isError(ZSTD_CCtx_setParameter(pack->zstd, ZSTD_c_checksumFlag, 1)))
         return error_oom(err);
     pack->output_fd = output_fd;
 
     /* Names are bytes, whatever the locale. */
-    archive_entry_linkresolver_set_strategy(pack->links, ARCHIVE_FORMAT_TAR);
     if (archive_write_set_format_pax(pack->archive) != ARCHIVE_OK ||
         archive_write_set_options(pack->archive, "pax:hdrcharset=BINARY") != ARCHIVE_OK ||
         archive_write_set_bytes_per_block(pack->archive, 0) != ARCHIVE_OK ||
@@ -98,8 +97,6 @@ void pack_free(struct pack *pack)
 {
     if (!pack)
         return;
-    if (pack->links)
-        archive_entry_linkresolver_free(pack->links);
     archive_write_free(pack->archive);
     ZSTD_freeCCtx(pack->zstd);
     free(pack);
@@ -128,13 +125,20 @@ int pack_bytes(struct pack *pack, const char *path, const void *data, size_t len
 static void add_attributes(struct pack *pack, int fd, struct archive_entry *entry)
 {
     ssize_t length = flistxattr(fd, pack->names, sizeof(pack->names));
+    size_t total = 0;
 
     for (const char *name = pack->names; length > 0 && name < pack->names + length;
          name += strlen(name) + 1) {
         ssize_t size =
             str_after(name, "user.") ? fgetxattr(fd, name, pack->data, XATTR_SIZE_MAX) : -1;
-        if (size >= 0)
-            archive_entry_xattr_add_entry(entry, name, pack->data, (size_t)size);
+        if (size < 0)
+            continue;
+        total += strlen(name) + (size_t)size;
+        if (total > ATTRIBUTES_MAX_BYTES) {
+            report(pack, archive_entry_pathname(entry), "has too many attributes to keep them all");
+            return;
+        }
+        archive_entry_xattr_add_entry(entry, name, pack->data, (size_t)size);
     }
 }
 
@@ -157,23 +161,44 @@ static void add_holes(int fd, const struct stat *st, struct archive_entry *entry
     }
 }
 
-/* Writes exactly the size that the header gave; libarchive pads a file that has shrunk. */
-static int add_content(struct pack *pack, int fd, const struct stat *before, const char *path,
-                       struct error *err)
+/* A negative fd stands for a hole, which libarchive must be given but does not look at. Reading
+ * holes would let a tenant's empty terabytes hold up the backup. */
+static int add_run(struct pack *pack, int fd, off_t start, off_t end, const char *path,
+                   struct error *err)
 {
-    struct stat after;
+    static char zeros[4 * MIB];
+    char *data = fd < 0 ? zeros : pack->data;
+    const size_t room = fd < 0 ? sizeof(zeros) : sizeof(pack->data);
 
-    for (off_t done = 0; done < before->st_size;) {
-        ssize_t count =
-            pread(fd, pack->data, MIN(sizeof(pack->data), (size_t)(before->st_size - done)), done);
+    while (start < end) {
+        size_t length = MIN(room, (size_t)(end - start));
+        ssize_t count = fd < 0 ? (ssize_t)length : pread(fd, data, length, start);
         if (count < 0)
             return error_set(err, errno, "read %s", path);
-        if (count == 0)
-            break;
-        if (archive_write_data(pack->archive, pack->data, (size_t)count) < 0)
+        if (count == 0) /* it has shrunk */
+            return add_run(pack, -1, start, end, path, err);
+        if (archive_write_data(pack->archive, data, (size_t)count) < 0)
             return failure(pack, err);
-        done += count;
+        start += count;
     }
+    return 0;
+}
+
+/* Writes exactly the size and the holes that the header gave. */
+static int add_content(struct pack *pack, int fd, const struct stat *before,
+                       struct archive_entry *entry, struct error *err)
+{
+    const char *path = archive_entry_pathname(entry);
+    const bool sparse = archive_entry_sparse_reset(entry) > 0;
+    la_int64_t done = 0, start, length;
+    struct stat after;
+
+    for (; archive_entry_sparse_next(entry, &start, &length) == ARCHIVE_OK; done = start + length)
+        if (add_run(pack, -1, done, start, path, err) < 0 ||
+            add_run(pack, fd, start, start + length, path, err) < 0)
+            return error_code(err);
+    if (add_run(pack, sparse ? -1 : fd, done, before->st_size, path, err) < 0)
+        return error_code(err);
     pack->bytes += (uint64_t)before->st_size;
 
     if (fstat(fd, &after) == 0 && after.st_mtim.tv_sec == before->st_mtim.tv_sec &&
@@ -216,7 +241,7 @@ static int add_entry(struct pack *pack, int fd, const struct stat *st, const cha
     if (status < ARCHIVE_WARN)
         return failure(pack, err);
     pack->files += !S_ISDIR(st->st_mode);
-    return has_content ? add_content(pack, fd, st, path, err) : 0;
+    return has_content ? add_content(pack, fd, st, entry, err) : 0;
 }
 
 static int add_tree(struct pack *pack, int dir_fd, const char *name, const char *path, int depth,
@@ -271,7 +296,15 @@ static int add_tree(struct pack *pack, int dir_fd, const char *name, const char 
 
 int pack_tree(struct pack *pack, int dir_fd, const char *name, const char *path, struct error *err)
 {
-    return add_tree(pack, dir_fd, name, path, 0, err);
+    /* Links are told by inode, and one that is freed meanwhile may go to another tenant's file. */
+    pack->links = archive_entry_linkresolver_new();
+    if (!pack->links)
+        return error_oom(err);
+    archive_entry_linkresolver_set_strategy(pack->links, ARCHIVE_FORMAT_TAR);
+
+    int r = add_tree(pack, dir_fd, name, path, 0, err);
+    archive_entry_linkresolver_free(take_ptr(pack->links));
+    return r;
 }
 
 int pack_finish(struct pack *pack, uint64_t *ret_files, uint64_t *ret_bytes, struct error *err)

@@ -9,7 +9,10 @@ import subprocess
 import tarfile
 import threading
 
-from harness import FIXTURES, Instance, bulkhead, give, host, images, oci, shell_spec, user
+from harness import FIXTURES, Instance, bulkhead, give, host, images, oci
+from harness import require_tool, shell_spec, user
+from harness.mirrors import PythonIndex
+from harness.outside import PUBLIC
 
 RELEASES = FIXTURES / "releases"
 VOLUME = [{"name": "notes", "target": "/data"}]
@@ -52,9 +55,11 @@ def test_a_restored_backup_serves_the_same_under_other_ids(make_daemon, scratch)
         rm -r /gone /replaced; mkdir /replaced; cd /data
         echo one >one; ln one two; ln -s /etc/passwd link; mkfifo pipe
         echo odd >"$(printf 'caf\351\n.txt')"; truncate -s 100M hole; echo end >>hole
+        echo start >tail; truncate -s 9M tail; truncate -s 9M void
         mkdir closed; echo inside >closed/file; chmod 500 closed
     """)
-    look = "ls / /replaced; cd /data; stat -c '%N %A %h %u %Y' * */*; cat one caf*; tail -c4 hole"
+    look = """ls / /replaced; cd /data; stat -c '%N %A %h %u %Y' * */*; md5sum tail void
+              cat one caf*; tail -c4 hole"""
     before = images.shell(boxed, look, text=False)
     assert before.endswith(b"one\nodd\nend\n") and b"gone" not in before
 
@@ -70,6 +75,31 @@ def test_a_restored_backup_serves_the_same_under_other_ids(make_daemon, scratch)
         assert images.shell(boxed, look, text=False) == before
         assert next(scratch.glob("data/volumes/*/notes/hole")).stat().st_blocks < 1000
         new.stop()
+
+
+def test_a_prepared_package_is_restored_and_an_image_can_be_left_out(make_daemon, outside, scratch):
+    index = PythonIndex()
+    url = f"http://pypi.test:{outside.serve(PUBLIC, index, name='pypi.test').port}/simple"
+    files = {"shell.py": (FIXTURES / "shell_server.py").read_text(),
+             "start.py": "import runpy\ndef main(): runpy.run_module('shell')"}
+    index.publish("shell-mcp", "1.0.0", files, {"shell-mcp": "start:main"})
+    spec = {"type": "command", "command": "uvx", "args": ["shell-mcp"]}
+    settings = {"BULKHEAD_PYPI_INDEX": url, "BULKHEAD_SINGLE_USER": "true"}
+    require_tool("uvx")
+
+    old = make_daemon(**settings)
+    old.create(spec, id="tool")
+    images.load(old, oci.runnable())
+    old.cli("backup", "--no-images", scratch / "backup", env=settings)
+    index.online, requests = False, len(index.requests)
+
+    new = make_daemon(start=False, **settings)
+    assert "BULKHEAD_SINGLE_USER=true" in new.cli("restore", scratch / "backup", check=False).stderr
+    new.cli("restore", scratch / "backup", env=settings)
+    assert Instance(new.start(), "tool", "default", None).sh("echo up").stdout == "up\n"
+    assert new.create(spec).get()["package"] == "shell-mcp==1.0.0"
+    assert len(index.requests) == requests
+    assert new.cli("image", "ls", "--json").stdout == "[]\n"
 
 
 def test_a_backup_under_load_has_all_that_was_acknowledged_before(make_daemon, scratch):
@@ -101,6 +131,7 @@ def test_a_tenant_cannot_fail_the_backup_or_reach_into_the_state(daemon, scratch
     instance = daemon.create(shell_spec(volumes=VOLUME))
     instance.sh(f"""
         cd /data; ln -s {daemon.state} state; echo x >shut; chmod 0 shut
+        mkdir dust; seq -f dust/%g 2000 | xargs truncate -s 1G
         python3 -c 'import os\nfor _ in range(300): os.mkdir("d"); os.chdir("d")'
     """)
     assert "lies too deep" in daemon.cli("backup", scratch / "backup").stderr
