@@ -65,6 +65,10 @@ int call_tool(const char *instance_id, const struct call *call, struct error *er
         return error_oom(err);
 
     CLEANUP(mcp_client_done) struct mcp_client client = { instance_id, call->timeout_ms };
+    AUTO_JSON cJSON *tools = NULL;
+    if (call->list_first && mcp_client_list_tools(&client, &tools, err) < 0)
+        return error_code(err);
+
     AUTO_BUF struct buf text = { 0 };
     const struct mcp_request request = { "tools/call", call->tool, params };
     if (mcp_client_request(&client, &request, &text, err) < 0)
@@ -97,6 +101,7 @@ static int call_command(const struct cli_args *args, struct error *err)
         return cli_usage_error(args, "%s", err->text);
     if (client_find_operand(args, &instance, err) < 0)
         return error_code(err);
+    call.list_first = json_get_bool(json_get(json_get(instance, "json_spec"), "tools"), "pin");
     return call_tool(json_get_str(instance, "instance_id"), &call, err);
 }
 

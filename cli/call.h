@@ -8,6 +8,7 @@ struct call {
     const char *arguments; /* a JSON object as typed, or NULL for none */
     uint64_t timeout_ms;   /* 0 leaves the limit to the daemon */
     bool json;
+    bool list_first; /* pins are recorded and compared only when the tools are listed */
 };
 
 /* Returns 0, or CLI_EXIT_FAILED once it has printed a result that the tool marked as an error. */

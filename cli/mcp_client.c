@@ -7,6 +7,7 @@
 #include "manager/mcp/scan.h"
 
 #define MESSAGE_MAX_BYTES (256 * MIB)
+#define PAGES_MAX 1000
 #define GOODBYE_TIMEOUT_MS 5000
 #define STATELESS_VERSION "2026-07-28"
 #define CLIENT_INFO "{\"name\":\"bulkhead\",\"version\":\"" BULKHEAD_VERSION "\"}"
@@ -246,6 +247,47 @@ int mcp_client_request(struct mcp_client *client, const struct mcp_request *requ
 
     CLEANUP(listener_done) struct listener listener = { .client = client, .result = result };
     return ask(&listener, request, err);
+}
+
+/* Moves a page's tools to `tools`, and leaves in `params` what asks for the next page, if any. */
+static int read_page(struct mcp_client *client, struct buf *params, cJSON *tools, struct error *err)
+{
+    const struct mcp_request request = { "tools/list", NULL, params->len ? params->data : NULL };
+    AUTO_BUF struct buf text = { 0 };
+    if (mcp_client_request(client, &request, &text, err) < 0)
+        return error_code(err);
+
+    AUTO_JSON cJSON *page = cJSON_ParseWithLength(text.data, text.len);
+    cJSON *listed = json_get(page, "tools");
+    if (!cJSON_IsArray(listed))
+        return error_say(err, EPROTO, "the server's answer has no list of tools");
+    while (listed->child)
+        json_add(tools, NULL, cJSON_DetachItemFromArray(listed, 0));
+
+    const char *cursor = json_get_str(page, "nextCursor");
+    buf_reset(params);
+    if (!str_empty(cursor)) {
+        buf_add_str(params, "\"cursor\":");
+        buf_add_json(params, cursor, strlen(cursor));
+    }
+    return params->failed ? error_oom(err) : 0;
+}
+
+int mcp_client_list_tools(struct mcp_client *client, cJSON **ret_tools, struct error *err)
+{
+    AUTO_JSON cJSON *tools = cJSON_CreateArray();
+    AUTO_BUF struct buf params = { 0 };
+
+    if (!tools)
+        return error_oom(err);
+    for (size_t page = 0; page == 0 || params.len > 0; page++) {
+        if (page == PAGES_MAX)
+            return error_say(err, ELOOP, "the server's list of tools has over %d pages", PAGES_MAX);
+        if (read_page(client, &params, tools, err) < 0)
+            return error_wrap(err, "list the tools");
+    }
+    *ret_tools = take_ptr(tools);
+    return 0;
 }
 
 void mcp_client_done(struct mcp_client *client)

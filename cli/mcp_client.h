@@ -7,6 +7,7 @@
 
 #include "base/buf.h"
 #include "base/error.h"
+#include "base/json.h"
 
 enum mcp_shape {
     MCP_SHAPE_STREAMABLE,
@@ -35,6 +36,9 @@ struct mcp_request {
 /* Puts the result, as the server wrote it, in an empty buffer. A JSON-RPC error is an error. */
 MUST_USE int mcp_client_request(struct mcp_client *client, const struct mcp_request *request,
                                 struct buf *result, struct error *err);
+
+/* Gives the definitions of all pages, as an array that the caller frees. */
+MUST_USE int mcp_client_list_tools(struct mcp_client *client, cJSON **ret_tools, struct error *err);
 
 /* Ends the session, if there is one. */
 void mcp_client_done(struct mcp_client *client);

@@ -3,32 +3,7 @@
 #include "cli/mcp_client.h"
 #include "cli/output.h"
 
-#define PAGES_MAX 1000
 #define SUMMARY_MAX_BYTES 72
-
-/* Moves a page's tools to `tools`, and leaves in `params` what asks for the next page, if any. */
-static int read_page(struct mcp_client *client, struct buf *params, cJSON *tools, struct error *err)
-{
-    const struct mcp_request request = { "tools/list", NULL, params->len ? params->data : NULL };
-    AUTO_BUF struct buf text = { 0 };
-    if (mcp_client_request(client, &request, &text, err) < 0)
-        return error_code(err);
-
-    AUTO_JSON cJSON *page = cJSON_ParseWithLength(text.data, text.len);
-    cJSON *listed = json_get(page, "tools");
-    if (!cJSON_IsArray(listed))
-        return error_say(err, EPROTO, "the server's answer has no list of tools");
-    while (listed->child)
-        json_add(tools, NULL, cJSON_DetachItemFromArray(listed, 0));
-
-    const char *cursor = json_get_str(page, "nextCursor");
-    buf_reset(params);
-    if (!str_empty(cursor)) {
-        buf_add_str(params, "\"cursor\":");
-        buf_add_json(params, cursor, strlen(cursor));
-    }
-    return params->failed ? error_oom(err) : 0;
-}
 
 static bool is_required(const cJSON *schema, const char *name)
 {
@@ -77,20 +52,13 @@ static int list_tools(const struct cli_args *args, struct error *err)
         { 0 },
     };
     AUTO_JSON cJSON *instance = NULL;
-    AUTO_JSON cJSON *tools = cJSON_CreateArray();
-    if (!tools)
-        return error_oom(err);
+    AUTO_JSON cJSON *tools = NULL;
     if (client_find_operand(args, &instance, err) < 0)
         return error_code(err);
 
     CLEANUP(mcp_client_done) struct mcp_client client = { json_get_str(instance, "instance_id") };
-    AUTO_BUF struct buf params = { 0 };
-    for (size_t page = 0; page == 0 || params.len > 0; page++) {
-        if (page == PAGES_MAX)
-            return error_say(err, ELOOP, "the server's list of tools has over %d pages", PAGES_MAX);
-        if (read_page(&client, &params, tools, err) < 0)
-            return error_wrap(err, "list the tools");
-    }
+    if (mcp_client_list_tools(&client, &tools, err) < 0)
+        return error_code(err);
 
     cJSON *tool;
     cJSON_ArrayForEach(tool, tools)

@@ -134,6 +134,12 @@ def test_tools_and_call(shared):
     assert "Unknown tool" in shared.cli("call", "hello", "nothing", check=False).stderr
 
 
+def test_call_needs_no_listing_before_it_on_a_pinned_instance(shared):
+    instance = shared.create(example_spec(tools={"pin": True, "deny": ["echo"]}))
+    assert shared.cli("call", instance.id, "add", '{"a": 2, "b": 3}').stdout == "5\n"
+    assert "does not allow" in shared.cli("call", instance.id, "echo", check=False).stderr
+
+
 @pytest.mark.parametrize("mode", ["streamableHttp", "sse"])
 def test_call_reaches_a_server_that_speaks_http_itself(shared, mode):
     shared.cli("workspace", "set", "http", "--mounts", NODE_MODULES)
