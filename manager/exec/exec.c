@@ -25,7 +25,7 @@ struct exec {
     struct instance_waiter waiter;
     struct api_request *request;
     struct pump *pump;
-    struct token *token;
+    struct token *token; /* NULL for an admin */
     struct event *token_check;
 };
 
@@ -70,12 +70,10 @@ static void on_token_check(UNUSED int fd, UNUSED short what, void *arg)
 
 static int watch_token(struct exec *exec, struct error *err)
 {
-    const struct api_request *request = exec->request;
-
-    if (!request->caller.token)
+    if (!exec->token)
         return 0;
-    exec->token = token_ref((struct token *)request->caller.token);
-    exec->token_check = event_new(request->manager->base, -1, EV_PERSIST, on_token_check, exec);
+    exec->token_check =
+        event_new(exec->instance->manager->base, -1, EV_PERSIST, on_token_check, exec);
     if (!exec->token_check || event_add(exec->token_check, TIMEVAL_MS(TOKEN_CHECK_MS)) < 0)
         return error_oom(err);
     return 0;
@@ -126,15 +124,18 @@ static void on_ready(struct instance_waiter *waiter, const struct error *failure
         exec_free(exec);
 }
 
-static int admit(const struct instance *instance, struct error *err)
+/* The admin's are counted apart, so that a tenant cannot keep the operator out. */
+static int admit(const struct exec *exec, struct error *err)
 {
-    const struct exec *exec;
+    const struct exec *other;
     size_t count = 0;
 
-    LIST_FOREACH(exec, &instance->manager->execs->all, link)
-        count += exec->instance->workspace == instance->workspace;
+    LIST_FOREACH(other, &exec->instance->manager->execs->all, link)
+        count += other->instance->workspace == exec->instance->workspace &&
+                 !other->token == !exec->token;
     if (count > EXECS_PER_WORKSPACE)
-        return error_say(err, EDQUOT, "this workspace already runs %d commands, which is the limit",
+        return error_say(err, EDQUOT,
+                         "this workspace has %d commands open, which is the limit; end one first",
                          EXECS_PER_WORKSPACE);
     return 0;
 }
@@ -160,11 +161,12 @@ static void begin(struct api_request *req, struct instance *instance, struct str
     *exec = (struct exec){ .instance = instance, .argv = *argv, .request = req };
     *argv = (struct strv){ 0 };
     exec->waiter.ready = on_ready;
+    exec->token = token_ref((struct token *)req->caller.token);
     LIST_INSERT_HEAD(&req->manager->execs->all, exec, link);
     instance_call_begin(instance);
     http_watch(req->http, exec_free, NULL, exec);
 
-    int r = admit(instance, &err);
+    int r = admit(exec, &err);
     if (r == 0)
         r = instance_wait(instance, &exec->waiter, &err);
     if (r <= 0)

@@ -1,5 +1,6 @@
 """`bulkhead exec`, and the route behind it."""
 
+import contextlib
 import json
 import signal
 import socket
@@ -30,19 +31,21 @@ def running(daemon, name):
     return [pid for pid in daemon.pids() if called(pid) == name]
 
 
-def upgrade(daemon, argv, token=None):
-    """Returns the status line and the connection."""
+def upgrade(daemon, argv, token=None, id="box"):
+    """Returns the status and the connection."""
     body = json.dumps({"argv": argv})
     connection = socket.create_connection(("127.0.0.1", daemon.port), TIMEOUT)
     connection.sendall((
-        f"POST /instances/box/exec HTTP/1.1\r\nHost: 127.0.0.1:{daemon.port}\r\n"
+        f"POST /instances/{id}/exec HTTP/1.1\r\nHost: 127.0.0.1:{daemon.port}\r\n"
         f"Authorization: Bearer {token or daemon.token}\r\nContent-Type: application/json\r\n"
         f"Connection: Upgrade\r\nUpgrade: bulkhead-stdio-1\r\nContent-Length: {len(body)}\r\n\r\n"
         f"{body}"
     ).encode())
     head = b""
     while not head.endswith(b"\r\n\r\n"):
-        head += connection.recv(1)
+        byte = connection.recv(1)
+        assert byte, "the daemon closed the connection"
+        head += byte
     return int(head.split()[1]), connection
 
 
@@ -112,3 +115,31 @@ def test_revoking_a_token_ends_its_commands(shared):
         shared.cli("token", "revoke", made["id"])
         assert connection.recv(1) == b""
     wait_for(lambda: not running(shared, "sleep"), "the command to be killed")
+
+
+def test_a_tenants_connections_are_bounded_and_keep_nobody_else_out(shared):
+    shared.create(id="crowded", workspace="crowd")
+    token = shared.cli("token", "create", "-w", "crowd", "--role", "manage").stdout.strip()
+
+    with contextlib.ExitStack() as stack:
+        def connect():
+            status, connection = upgrade(shared, ["true"], token, "crowded")
+            return status, stack.enter_context(connection)
+
+        held = [connect() for _ in range(64)]
+        assert {status for status, _ in held} == {101}
+        assert connect()[0] == 429
+        shared.cli("exec", "crowded", "true")
+
+        held[0][1].close()
+        wait_for(lambda: connect()[0] == 101, "a free place")
+
+
+def test_a_client_that_stays_does_not_hold_up_the_removal_of_its_workspace(shared):
+    shared.create(id="doomed", workspace="doomed")
+    status, connection = upgrade(shared, ["cat"], id="doomed")
+    with connection:
+        assert status == 101
+        shared.cli("workspace", "rm", "doomed")
+        assert connection.recv(1) == b"\4"
+        shared.create(id="doomed", workspace="doomed")
