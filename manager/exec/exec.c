@@ -20,8 +20,9 @@
 /* One client: first a request that waits for the instance, then a pump. */
 struct exec {
     LIST_ENTRY(exec) link;
-    struct instance *instance;
-    struct strv argv; /* empty for /attach */
+    struct instance *instance; /* NULL once its sandbox is gone */
+    uint32_t slot;             /* of the workspace that it counts against */
+    struct strv argv;          /* empty for /attach */
     struct instance_waiter waiter;
     struct api_request *request;
     struct pump *pump;
@@ -49,7 +50,8 @@ static void exec_free(void *arg)
         event_free(exec->token_check);
     token_unref(exec->token);
     strv_done(&exec->argv);
-    instance_call_end(exec->instance);
+    if (exec->instance)
+        instance_call_end(exec->instance);
     free(exec);
 }
 
@@ -131,8 +133,7 @@ static int admit(const struct exec *exec, struct error *err)
     size_t count = 0;
 
     LIST_FOREACH(other, &exec->instance->manager->execs->all, link)
-        count += other->instance->workspace == exec->instance->workspace &&
-                 !other->token == !exec->token;
+        count += other->slot == exec->slot && !other->token == !exec->token;
     if (count > EXECS_PER_WORKSPACE)
         return error_say(err, EDQUOT,
                          "this workspace has %d commands open, which is the limit; end one first",
@@ -160,6 +161,7 @@ static void begin(struct api_request *req, struct instance *instance, struct str
 
     *exec = (struct exec){ .instance = instance, .argv = *argv, .request = req };
     *argv = (struct strv){ 0 };
+    exec->slot = instance->workspace->slot;
     exec->waiter.ready = on_ready;
     exec->token = token_ref((struct token *)req->caller.token);
     LIST_INSERT_HEAD(&req->manager->execs->all, exec, link);
@@ -220,9 +222,13 @@ void exec_detach(struct instance *instance, const char *why)
         pump_free(take_ptr(execs->server));
         execs->server_instance = NULL;
     }
-    LIST_FOREACH(exec, &execs->all, link)
-        if (exec->instance == instance && exec->pump)
-            pump_abort(exec->pump, why ?: "the sandbox was stopped");
+    LIST_FOREACH(exec, &execs->all, link) {
+        if (exec->instance != instance || !exec->pump)
+            continue;
+        pump_abort(exec->pump, why ?: "the sandbox was stopped");
+        /* The client may stay for minutes, and a held instance keeps its workspace from going. */
+        instance_call_end(take_ptr(exec->instance));
+    }
 }
 
 int exec_start(struct manager *manager, struct error *err)
