@@ -64,6 +64,14 @@ const struct cli_command command_token_create = {
     .run = token_create,
 };
 
+static int list_tokens(const char *workspace, cJSON **ret_rows, struct error *err)
+{
+    struct client_path path = client_path("/tokens");
+
+    client_path_query(&path, "workspace_id", workspace);
+    return client_list(path, "tokens", ret_rows, err);
+}
+
 static int token_ls(const struct cli_args *args, struct error *err)
 {
     static const struct output_column columns[] = {
@@ -75,11 +83,9 @@ static int token_ls(const struct cli_args *args, struct error *err)
         { "INSTANCES", "instances" },
         { 0 },
     };
-    struct client_path path = client_path("/tokens");
     AUTO_JSON cJSON *rows = NULL;
 
-    client_path_query(&path, "workspace_id", cli_value(args, "workspace"));
-    if (client_list(path, "tokens", &rows, err) < 0)
+    if (list_tokens(cli_value(args, "workspace"), &rows, err) < 0)
         return error_code(err);
     return output_list(args, rows, columns, err);
 }
@@ -92,9 +98,36 @@ const struct cli_command command_token_ls = {
     .run = token_ls,
 };
 
+/* The word is not quoted in a message: it may be the token itself. */
+static int find_id(const cJSON *rows, const char *word, const char **ret_id, struct error *err)
+{
+    const cJSON *row;
+    size_t matches = 0;
+
+    cJSON_ArrayForEach(row, rows) {
+        if (streq(json_get_str(row, "id"), word) || streq(json_get_str(row, "name"), word)) {
+            *ret_id = json_get_str(row, "id");
+            matches++;
+        }
+        if (streq(json_get_str(row, "id"), word))
+            return 0;
+    }
+    if (matches == 1)
+        return 0;
+    return error_say(err, matches ? ENOTUNIQ : ENOENT,
+                     "%s of that workspace has that name; give an id from 'bulkhead token ls'",
+                     matches ? "more than one token" : "no token");
+}
+
 static int token_revoke(const struct cli_args *args, struct error *err)
 {
-    return client_call("DELETE", client_path("/tokens/%s", args->operands[0]), NULL, NULL, err);
+    const char *workspace = cli_value(args, "workspace");
+    const char *id = args->operands[0];
+    AUTO_JSON cJSON *rows = NULL;
+
+    if (workspace && (list_tokens(workspace, &rows, err) < 0 || find_id(rows, id, &id, err) < 0))
+        return error_code(err);
+    return client_call("DELETE", client_path("/tokens/%s", id), NULL, NULL, err);
 }
 
 const struct cli_command command_token_revoke = {
@@ -102,7 +135,8 @@ const struct cli_command command_token_revoke = {
     .operands = "ID",
     .summary = "End a token, and cut off its open requests",
     .description = "Takes the id or the name that 'bulkhead token ls' shows.",
-    .examples = "bulkhead token revoke laptop\n",
+    .examples = "bulkhead token revoke --workspace acme laptop\n",
+    .options = (const struct cli_option[]){ CLI_OPTION_WORKSPACE, { 0 } },
     .min_operands = 1,
     .max_operands = 1,
     .run = token_revoke,

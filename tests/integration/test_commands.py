@@ -238,8 +238,12 @@ def test_a_token_is_printed_alone_and_can_be_revoked(shared):
     assert api.get("/mcp/id-1/none").status != 401
     assert re.search(r"laptop +acme +call +\d+s +id-1", shared.cli("token", "ls").stdout)
 
-    shared.cli("token", "revoke", "laptop")
+    shared.cli("token", "create", "-w", "other", "--name", "laptop")
+    assert shared.cli("token", "revoke", "laptop", check=False).returncode == 1
+    shared.cli("token", "revoke", "--workspace", "acme", "laptop")
     assert api.get("/mcp/id-1/none").status == 401
+    assert shared.cli("token", "revoke", "-w", "acme", "laptop", check=False).returncode == 1
+    shared.cli("token", "revoke", "laptop")
 
 
 def test_config_in_other_forms(shared):
