@@ -9,7 +9,6 @@
 #include "manager/manager.h"
 #include "manager/metrics/metrics.h"
 #include "manager/postgres/postgres.h"
-#include "manager/workspace/workspace.h"
 
 #define QUEUED_MAX_BYTES (64 * MIB)
 
@@ -125,11 +124,7 @@ static void look_up_workspace(struct arrival *arrival)
     if (arrival->kind == ORDER_DELETE || envelope->workspace_id || !manager->postgres)
         return;
 
-    const struct instance *instance = instance_find(manager, envelope->instance_id);
-    if (instance && !instance->workspace->solitary && instance->state < INSTANCE_STOPPING &&
-        STAILQ_EMPTY(&arrival->intake->queue))
-        return; /* POST /instances came first, and nothing ahead of this event can undo that */
-
+    /* Also if the id has an instance: it may be another tenant's, which must not get this spec. */
     const struct postgres_request request = {
         .sql = "SELECT workspace_id::text FROM mcp_server_instances WHERE id::text = $1",
         .params = { envelope->instance_id },
