@@ -7,7 +7,11 @@
 
 static int reset_environment(UNUSED void **state)
 {
-    return clearenv() || setenv("HOME", "/home/someone", 1);
+    /* Not clearenv(): cmocka reads its own variables as it goes. */
+    for (size_t i = 0; i < settings_count; i++)
+        unsetenv(settings_table[i].name);
+    return unsetenv("STATE_DIRECTORY") || unsetenv("RUNTIME_DIRECTORY") ||
+           unsetenv("XDG_STATE_HOME") || setenv("HOME", "/home/someone", 1);
 }
 
 static void test_defaults(UNUSED void **state)
