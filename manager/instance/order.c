@@ -156,7 +156,8 @@ static const cJSON *spec_json(const struct job *job)
 
 static const char *name(const struct job *job)
 {
-    return job->amended && !job->order.name ? job->instance->name : job->order.name;
+    return job->amended && job->instance && !job->order.name ? job->instance->name
+                                                             : job->order.name;
 }
 
 static const char *service_name(const struct job *job)
