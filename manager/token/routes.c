@@ -227,15 +227,18 @@ static void handle_create(struct api_request *req)
         change = NULL;
 }
 
+/* Also by its secret, which is all that the finder of a leaked token has. */
 static struct token *token_for_request(struct api_request *req, const char *id_or_name)
 {
+    const struct token *by_secret =
+        token_authenticate(req->manager, id_or_name, strlen(id_or_name));
     struct token *token, *named = NULL;
     size_t namesakes = 0;
 
     TAILQ_FOREACH(token, &req->manager->tokens->list, link) {
         if (!api_may_see_workspace(req, token->workspace))
             continue;
-        if (streq(token->id, id_or_name))
+        if (token == by_secret || streq(token->id, id_or_name))
             return token;
         if (streq(token->name, id_or_name)) {
             named = token;
@@ -245,7 +248,7 @@ static struct token *token_for_request(struct api_request *req, const char *id_o
     if (namesakes == 1)
         return named;
 
-    /* Not quoted: it may be the token itself, given by mistake. */
+    /* Not quoted: it may be a token's secret. */
     if (namesakes == 0)
         api_reply_error(req, 404, "token_not_found",
                         "no token has that id or name; `bulkhead token ls` shows them");
@@ -299,7 +302,7 @@ int token_add_routes(struct manager *manager, struct error *err)
         { HTTP_METHOD_POST, "/tokens", API_MANAGE, handle_create,
           "Create a token for a workspace, or for some of its instances" },
         { HTTP_METHOD_DELETE, "/tokens/{token_id}", API_MANAGE, handle_revoke,
-          "Revoke a token and cut off its open requests" },
+          "Revoke a token, given its id, name or secret, and cut off its open requests" },
     };
 
     return api_add_routes(manager, routes, ARRAY_LEN(routes), err);

@@ -139,6 +139,17 @@ def test_a_mistake_never_gives_a_wider_token(module_daemon):
     assert new_token(module_daemon, "w")["role"] == "call"
 
 
+def test_a_token_is_revoked_by_its_secret(daemon):
+    leaked = new_token(daemon, "w")
+    stranger = daemon.api.with_token(new_token(daemon, "other", role="manage")["token"])
+    stranger.delete(f"/tokens/{leaked['token']}", expect=404)
+    daemon.api.delete(f"/tokens/{daemon.token}", expect=404)
+
+    assert leaked["token"] not in daemon.cli("token", "revoke", leaked["token"]).stderr
+    daemon.api.with_token(leaked["token"]).get("/instances", expect=401)
+    assert leaked["token"] not in daemon.log() + daemon.api.get("/audit", expect=200).text
+
+
 def test_the_admin_token_file_is_made_kept_and_replaced(make_daemon):
     daemon = make_daemon(BULKHEAD_ADMIN_TOKEN=None)
     path = daemon.state / "admin.token"
