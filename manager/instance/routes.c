@@ -2,6 +2,7 @@
 
 #include "base/random.h"
 #include "base/str.h"
+#include "manager/agentarea/agentarea.h"
 #include "manager/api/api.h"
 #include "manager/instance/log.h"
 #include "manager/instance/order.h"
@@ -272,6 +273,11 @@ static void order_for_instance(struct api_request *req, enum order_kind kind, or
 
 static void handle_delete(struct api_request *req)
 {
+    const struct instance *instance = instance_resolve(req, req->params[0]);
+
+    /* An event that still waits for its workspace must not bring the instance back. */
+    if (instance || req->caller.access == API_ADMIN)
+        agentarea_withdraw(req->manager, instance ? instance->id : req->params[0]);
     order_for_instance(req, ORDER_DELETE, on_deleted);
 }
 
