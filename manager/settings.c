@@ -114,7 +114,7 @@ static int parse_quantity(const struct setting *setting, const char *text, uint6
     uint64_t max = setting->max ?: INT64_MAX;
     char bound[UNITS_TEXT_SIZE];
 
-    if (setting->kind == SETTING_COUNT)
+    if (setting->kind >= ARRAY_LEN(units) || !units[setting->kind].parse) /* a plain count */
         return parse_uint(text, setting->min, max, ret, err);
     if (units[setting->kind].parse(text, ret, err) < 0)
         return error_code(err);
@@ -185,9 +185,9 @@ static int fill_directories(struct settings *s, struct error *err)
         return 0;
 
     const char *runtime = getenv_path("RUNTIME_DIRECTORY");
-    int len = runtime ? (int)strcspn(runtime, ":") : (int)strlen(s->state_dir);
-    return keep(&s->socket_path, str_format("%.*s/" SOCKET_FILE, len, runtime ?: s->state_dir),
-                err);
+    char *path = runtime ? str_format("%.*s/" SOCKET_FILE, (int)strcspn(runtime, ":"), runtime)
+                         : str_format("%s/" SOCKET_FILE, s->state_dir);
+    return keep(&s->socket_path, path, err);
 }
 
 /* Where the path leads, as far as it exists. */
