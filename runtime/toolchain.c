@@ -119,30 +119,52 @@ static int add_path(struct toolchain *toolchain, const char *path)
     return toolchain->paths[toolchain->path_count++] ? 0 : -ENOMEM;
 }
 
+/* A server's own files may be hostile, and a link among them must not bring in another directory
+ * under a trusted name. */
+static bool really_ends_with(const char *dir, const char *suffix)
+{
+    char real[PATH_MAX];
+    return realpath(dir, real) && str_ends_with(real, suffix);
+}
+
+static int add_installation(struct toolchain *toolchain, const char *prefix)
+{
+    char real_prefix[PATH_MAX], part[PATH_MAX], real[PATH_MAX];
+    int r = realpath(prefix, real_prefix) ? 0 : -errno;
+
+    for (size_t i = 0; r == 0 && i < ARRAY_LEN(installation_parts); i++)
+        if (join(prefix, installation_parts[i], part) && access(part, F_OK) == 0 &&
+            realpath(part, real) && path_within(real, real_prefix) && !streq(real, real_prefix))
+            r = add_path(toolchain, part);
+    return r;
+}
+
 /* Adds what belongs with a file: its node_modules, the installation around its bin, or itself. */
 static int add_surroundings(struct toolchain *toolchain, const char *file)
 {
-    char dir[PATH_MAX], prefix[PATH_MAX], part[PATH_MAX];
+    char dir[PATH_MAX], prefix[PATH_MAX];
 
     if (is_mounted(toolchain, file))
         return 0;
     const char *modules = strstr(file, "/node_modules/");
     if (modules) {
         snprintf(dir, sizeof dir, "%.*s/node_modules", (int)(modules - file), file);
-        return add_path(toolchain, dir);
+        return add_path(toolchain, really_ends_with(dir, "/node_modules") ? dir : file);
     }
     parent_of(file, dir);
-    if (!str_ends_with(dir, "/bin"))
+    if (!str_ends_with(dir, "/bin") || !really_ends_with(dir, "/bin"))
         return add_path(toolchain, file);
     parent_of(dir, prefix);
-    if (is_shared(prefix))
-        return add_path(toolchain, dir);
 
-    int r = 0;
-    for (size_t i = 0; r == 0 && i < ARRAY_LEN(installation_parts); i++)
-        if (join(prefix, installation_parts[i], part))
-            r = add_path(toolchain, part);
-    return r;
+    int r = is_shared(prefix) ? add_path(toolchain, dir) : add_installation(toolchain, prefix);
+    return r < 0 ? r : add_path(toolchain, file);
+}
+
+static bool is_same_file(const char *path, const char *other_path)
+{
+    struct stat st, other;
+    return stat(path, &st) == 0 && stat(other_path, &other) == 0 && st.st_dev == other.st_dev &&
+           st.st_ino == other.st_ino;
 }
 
 /* Each link on the way to the program must be there too. */
@@ -160,6 +182,9 @@ static int add_links(struct toolchain *toolchain, const char *program)
         parent_of(path, dir);
         if (!join(dir, target, path))
             return -ENAMETOOLONG;
+        /* After a link, ".." by name can lead to any file at all. */
+        if (!is_same_file(path, program))
+            return 0;
     }
     return -ELOOP;
 }

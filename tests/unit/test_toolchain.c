@@ -28,6 +28,18 @@ static const char *const files[][2] = {
     { "project/server", "" },
     { "project/.env", "" },
     { "project/node_modules/.bin/cli", "" },
+    /* A checkout whose links try to bring the rest along. */
+    { "hostile/bin/server", "" },
+    { "hostile/lib/own", "" },
+    { "hostile/lib64", "->lib" },
+    { "hostile/include", "->." },
+    { "hostile/share", "->../.ssh" },
+    { "hostile/node_modules", "->.." },
+    { "hostile/.local/bin", "->../../project" },
+    { "hostile/a/b/file", "" },
+    { "hostile/deep", "->a/b" },
+    { "hostile/.ssh/id_ed25519", "" },
+    { "hostile/twisted", "->deep/../../.ssh/id_ed25519" },
 };
 
 static char *expand(const struct scratch *home, const char *text)
@@ -84,6 +96,13 @@ static void test_only_the_installation_is_added(void **state)
         { "~/project/server", true, "~/project/server ", "~/project:" },
         { "~/project/node_modules/.bin/cli", true, "~/project/node_modules ",
           "~/project/node_modules/.bin:" },
+        { "~/hostile/bin/server", true, "~/hostile/bin ~/hostile/lib ~/hostile/lib64 ",
+          "~/hostile/bin:" },
+        { "~/hostile/node_modules/hostile/lib/own", true, "~/hostile/node_modules/hostile/lib/own ",
+          "~/hostile/node_modules/hostile/lib:" },
+        { "~/hostile/.local/bin/server", true, "~/hostile/.local/bin/server ",
+          "~/hostile/.local/bin:" },
+        { "~/hostile/twisted", true, "~/hostile/twisted ", "~/hostile:" },
         { "~/project/server", false, NULL, NULL },
         { "~/bin/../.ssh/id_ed25519", false, NULL, NULL },
         { "/usr/..~/.ssh/id_ed25519", false, NULL, NULL },
