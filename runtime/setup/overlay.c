@@ -5,6 +5,7 @@
 #include "runtime/files.h"
 #include "runtime/setup/mount.h"
 
+#include <sys/stat.h>
 #include <sys/statvfs.h>
 
 /* An image's layers, a package, two generated layers, and the upper and work directories. */
@@ -38,6 +39,29 @@ static int add_directory(struct options *options, const char *prefix, int dir_fd
     return 0;
 }
 
+/* The launch's layer would hide it, but only an image made to attack a runtime has anything else
+ * there. The highest layer with the name decides; a device is a whiteout. */
+static int check_mount_point(const int *layer_fds, size_t count, const char *name,
+                             struct error *err)
+{
+    struct stat st;
+
+    for (size_t i = 0; i < count; i++) {
+        if (fstatat(layer_fds[i], name, &st, AT_SYMLINK_NOFOLLOW) < 0) {
+            if (errno == ENOENT)
+                continue;
+            return error_set(err, errno, "stat the image's /%s", name);
+        }
+        if (S_ISDIR(st.st_mode) || S_ISCHR(st.st_mode))
+            return 0;
+        return error_say(err, ENOTDIR,
+                         "the image's /%s is a link or a file, which is a known attack on "
+                         "container runtimes; use an image in which it is a directory, or absent",
+                         name);
+    }
+    return 0;
+}
+
 static int add_lower(struct options *options, const struct root *root, struct error *err)
 {
     const struct sandbox_config *config = root->config;
@@ -46,6 +70,8 @@ static int add_lower(struct options *options, const struct root *root, struct er
 
     if (add_directory(options, "lowerdir=", root->stage_fd, STAGE_TOP_LAYER, err) < 0)
         return error_code(err);
+
+    size_t first = options->fd_count;
     if (config->layer_volume &&
         add_directory(options, ":", root->data_fd,
                       files_volume_path(config->slot, config->layer_volume, path), err) < 0)
@@ -56,6 +82,9 @@ static int add_lower(struct options *options, const struct root *root, struct er
     while (count-- > 0)
         if (add_directory(options, ":", root->data_fd, config->layers[count], err) < 0)
             return error_code(err);
+    if (check_mount_point(options->fds + first, options->fd_count - first, "proc", err) < 0 ||
+        check_mount_point(options->fds + first, options->fd_count - first, "sys", err) < 0)
+        return error_code(err);
     return add_directory(options, ":", root->stage_fd, STAGE_BOTTOM_LAYER, err);
 }
 

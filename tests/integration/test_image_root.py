@@ -55,11 +55,19 @@ def post(daemon, *entries, fields=None, **config):
     return daemon.post_instance(images.image_spec(reference, **(fields or {})))
 
 
+@pytest.mark.parametrize("name", ["proc", "sys"])
+def test_proc_and_sys_must_be_directories(shared, canary, name):
+    for entry in (symlink(name, canary.directory), file(name)):
+        reply = post(shared, entry)
+        assert reply.status >= 400 and f"/{name} is a link or a file" in reply.text
+    for mended in (directory(name), oci.whiteout(name)):
+        images.start(shared, oci.runnable(Layer(file(name)), Layer(mended)))
+
+
 @pytest.mark.parametrize("kind", ["link", "file"])
-def test_the_image_has_no_say_in_proc_sys_dev_or_tmp(shared, canary, kind):
+def test_the_image_has_no_say_in_dev_or_tmp(shared, canary, kind):
     entries = [
-        symlink(name, canary.directory) if kind == "link" else file(name)
-        for name in ("proc", "sys", "dev", "tmp")
+        symlink(name, canary.directory) if kind == "link" else file(name) for name in ("dev", "tmp")
     ]
     instance = start(shared, *entries)
     assert images.shell(instance, "stat -c %F /proc /sys /dev /tmp") == "directory\n" * 4
