@@ -7,6 +7,7 @@
 #include <glob.h>
 #include <limits.h>
 #include <linux/magic.h>
+#include <sys/capability.h>
 #include <sys/stat.h>
 #include <sys/vfs.h>
 
@@ -92,7 +93,43 @@ int host_add_base(struct root *root, struct error *err)
     return 0;
 }
 
-static int open_source(const struct sandbox_mount *mount, struct error *err)
+#define STAY_BENEATH (RESOLVE_BENEATH | RESOLVE_NO_MAGICLINKS)
+
+static int open_as_account(int dir_fd, const char *path)
+{
+    cap_t held = cap_get_proc();
+    cap_t idle = held ? cap_dup(held) : NULL;
+    int fd = -ENOMEM;
+
+    if (idle) {
+        fd = cap_clear_flag(idle, CAP_EFFECTIVE) < 0 || cap_set_proc(idle) < 0
+                 ? -errno
+                 : fd_open(dir_fd, path, O_PATH, 0, STAY_BENEATH);
+        if (cap_set_proc(held) < 0) {
+            fd_close(&fd);
+            fd = -EPERM;
+        }
+    }
+    cap_free(idle);
+    cap_free(held);
+    return fd;
+}
+
+/* With the workspace's rights or the account's, and never with our capabilities: those would lead
+ * through a directory that another workspace with the same grant has closed. */
+static int open_granted(const struct root *root, int granted_fd, const char *path,
+                        struct error *err)
+{
+    if (root_act_as_workspace(root, true, err) < 0)
+        return error_code(err);
+    AUTO_CLOSE int fd = fd_open(granted_fd, path, O_PATH, 0, STAY_BENEATH);
+    if (root_act_as_workspace(root, false, err) < 0)
+        return error_code(err);
+    return fd == -EACCES ? open_as_account(granted_fd, path) : take_fd(&fd);
+}
+
+static int open_source(const struct root *root, const struct sandbox_mount *mount,
+                       struct error *err)
 {
     int fd;
 
@@ -102,8 +139,7 @@ static int open_source(const struct sandbox_mount *mount, struct error *err)
             return error_set(err, errno, "open the granted directory %s", mount->beneath);
         const char *rest = mount->source + strlen(mount->beneath);
         rest += strspn(rest, "/");
-        fd = *rest ? fd_open(granted, rest, O_PATH, 0, RESOLVE_BENEATH | RESOLVE_NO_MAGICLINKS)
-                   : take_fd(&granted);
+        fd = *rest ? open_granted(root, granted, rest, err) : take_fd(&granted);
     } else {
         fd = fd_open(AT_FDCWD, mount->source, O_PATH, 0, RESOLVE_NO_MAGICLINKS);
     }
@@ -178,7 +214,7 @@ static int add_mount(struct root *root, const struct sandbox_mount *mount, struc
 
     if (path_within(mount->source, setup->state_dir) || path_within(mount->source, setup->data_dir))
         return error_say(err, EPERM, "it is among Bulkhead's own files; use a volume");
-    AUTO_CLOSE int fd = open_source(mount, err);
+    AUTO_CLOSE int fd = open_source(root, mount, err);
     if (fd < 0)
         return fd;
     if (fstat(fd, &st) < 0)
@@ -190,11 +226,15 @@ static int add_mount(struct root *root, const struct sandbox_mount *mount, struc
     return root_add(root, mount_clone(fd, attributes, err), mount->target, err);
 }
 
-/* A source may hold our own files, as a home directory does. Covering them first keeps them out of
- * every copy of the host's mounts, and out of reach of a link. Our fds still lead beneath. */
-static int hide(int dir_fd, struct error *err)
+/* A home directory may hold our own files, and so may /usr/local. Covering them first keeps them
+ * out of every copy of the host's mounts, and out of a link's reach. Our fds still lead beneath. */
+static int hide(const struct root *root, int dir_fd, struct error *err)
 {
-    AUTO_CLOSE int cover = mount_new("tmpfs", "mode=555,size=4k", MOUNT_READ_ONLY, err);
+    AUTO_CLOSE int empty_fd = openat(root->stage_fd, STAGE_EMPTY, O_PATH | O_CLOEXEC);
+    if (empty_fd < 0)
+        return error_set(err, errno, "open the staging directory " STAGE_EMPTY);
+
+    AUTO_CLOSE int cover = mount_clone(empty_fd, MOUNT_READ_ONLY, err);
     if (cover < 0 || mount_attach(cover, dir_fd, err) < 0)
         return error_wrap(err, "hide Bulkhead's own files");
     return 0;
@@ -204,10 +244,11 @@ int host_add_mounts(struct root *root, struct error *err)
 {
     const struct sandbox_config *config = root->config;
 
-    if (config->mount_count == 0)
+    if (config->mount_count == 0 && !config->host_base)
         return 0;
-    if (hide(root->state_fd, err) < 0 ||
-        (!streq(root->setup->state_dir, root->setup->data_dir) && hide(root->data_fd, err) < 0))
+    if (hide(root, root->state_fd, err) < 0 ||
+        (!streq(root->setup->state_dir, root->setup->data_dir) &&
+         hide(root, root->data_fd, err) < 0))
         return error_code(err);
 
     for (size_t i = 0; i < config->mount_count; i++)

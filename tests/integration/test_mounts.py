@@ -9,7 +9,7 @@ import threading
 import pytest
 
 from harness import PREFIX, bulkhead, example_spec, run, shell_spec
-from harness.host import give
+from harness.host import bind, give
 
 # Every mount of the host base, with the options that it must have. Those marked "?" exist only
 # where the host has such a file.
@@ -176,6 +176,21 @@ def test_a_source_cannot_leave_its_grant(shared, source):
         assert f"leads out of {shared.granted}" in refusal(shared, mount(source / name, "/m"))
 
 
+def test_a_source_is_not_reached_through_another_workspaces_directory(shared, source):
+    theirs = shared.create(shell_spec(mounts=[mount(source, "/m", writable=True)]), workspace="a")
+    theirs.sh("mkdir -m 700 /m/private && echo secret >/m/private/file")
+    spec = shell_spec(mounts=[mount(source / "private/file", "/m")])
+
+    assert shared.create(spec, workspace="a").sh("cat /m").stdout == "secret\n"
+    reply = shared.post_instance(spec, workspace="b")
+    assert reply.status >= 400 and "search permission" in reply.text
+
+
+def test_a_source_is_reached_through_the_accounts_own_directory(shared, source):
+    give(source).chmod(0o700)
+    shared.create(shell_spec(mounts=[mount(source / "file", "/m")])).sh("grep host /m")
+
+
 def test_a_wrong_mount_names_its_fix(shared, source):
     os.mkfifo(source / "fifo")
     (source / "closed").mkdir(mode=0o700)
@@ -262,3 +277,29 @@ def test_a_toolchain_comes_without_the_home_around_it(make_daemon, scratch):
     run(["cp", prefix / "lib/real", scratch / "private"])
     reply = daemon.post_instance({"type": "command", "command": str(scratch / "private")})
     assert reply.status >= 400
+
+
+def test_a_checkout_cannot_link_the_home_into_its_toolchain(scratch):
+    checkout = scratch / "checkout"
+    (checkout / "bin").mkdir(parents=True)
+    (checkout / "lib").mkdir()
+    (checkout / "lib/own").write_text("own\n")
+    (checkout / "share").symlink_to("..")
+    (scratch / "secret").write_text("secret\n")
+    server = checkout / "bin/server"
+    server.write_text(f"#!/bin/sh\ncat; cd {checkout}; cat lib/own share/secret; true\n")
+    server.chmod(0o755)
+    assert bulkhead("run", "--stdio", "--", server).stdout == "own\n"
+
+
+def test_our_own_files_are_hidden_in_the_host_base(scratch):
+    (scratch / "notes").touch()
+    bind(scratch, "/usr/local/src")
+    try:
+        seen = bulkhead(
+            "run", "--stdio", "--", "sh", "-c", "cat; cd /usr/local/src; find notes data",
+            env={"BULKHEAD_DATA_DIR": "/usr/local/src/data"},
+        )
+    finally:
+        subprocess.run(["umount", "/usr/local/src"], check=True)
+    assert seen.stdout == "notes\ndata\n" and list((scratch / "data").iterdir())
