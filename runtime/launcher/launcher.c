@@ -99,7 +99,8 @@ static void on_tick(UNUSED int fd, UNUSED short what, void *userdata)
 
     if (launcher->watchdog_ms > 0)
         notify("WATCHDOG=1");
-    if (!launcher->manager_ready)
+    /* The first manager may have a long migration to do, and whoever started it is watching. */
+    if (!launcher->ever_ready || !launcher->control)
         return;
     if (++launcher->pings_unanswered == PINGS_MISSED_MAX * (TICK_MS / launcher->tick_ms)) {
         log_error("the manager has not answered for a minute; replacing it");

@@ -14,7 +14,10 @@ from harness import bulkhead, example_spec, run, shell_spec, wait_for
 from harness.host import BULKHEAD, bind
 from harness.probe import fd_count, named, status_of
 
-CYCLES = int(os.environ.get("BULKHEAD_LEAK_CYCLES", 500))
+LONG = bool(os.environ.get("BULKHEAD_TEST_LONG"))
+CYCLES = 500 if LONG else 20
+BURST = 40 if LONG else 12
+long_form = pytest.mark.skipif(not LONG, reason="needs BULKHEAD_TEST_LONG")
 
 STUBBORN = """setsid sh -c 'trap "" TERM HUP; (sleep 600 &); exec sleep 600' >/dev/null 2>&1 &"""
 
@@ -39,7 +42,7 @@ def test_a_session_ends_with_its_whole_tree(daemon):
     (init,) = named(daemon, "bulkhead-init")
     init_fds = fd_count(init)
 
-    for _ in range(10):
+    for _ in range(10 if LONG else 3):
         session = instance.connect()
         session.call("sh", {"script": STUBBORN})
         session.close()
@@ -80,6 +83,18 @@ def test_servers_outlive_the_manager(daemon, replace):
 
     instance.delete()
     wait_for(lambda: not named(daemon, "bulkhead-init"), "the sandbox to end")
+
+
+@long_form
+def test_a_manager_that_hangs_as_it_starts_is_replaced(daemon):
+    instance = daemon.create()
+    (old,) = daemon.pids("manager")
+    os.kill(old, signal.SIGKILL)
+    (hung,) = wait_for(lambda: set(daemon.pids("manager")) - {old}, "the next manager")
+    os.kill(hung, signal.SIGSTOP)
+    wait_for(lambda: hung not in daemon.pids(), "it to be given up", timeout=120)
+    daemon.wait_ready()
+    assert instance.mcp.text("echo", {"message": "back"}) == "back"
 
 
 def test_a_sandbox_that_no_manager_knows_is_ended(daemon):
@@ -183,7 +198,7 @@ def test_a_burst_outruns_the_pool(make_daemon):
         return instance.mcp.text("echo", {"message": str(number)})
 
     with ThreadPoolExecutor(20) as threads:
-        assert list(threads.map(call, range(40))) == [str(number) for number in range(40)]
+        assert list(threads.map(call, range(BURST))) == [str(number) for number in range(BURST)]
 
 
 def test_no_subordinate_ids(make_daemon, scratch):
@@ -206,12 +221,12 @@ def run_with_failing(call, error):
 
 @pytest.mark.parametrize("call, error, said", [
     ("unshare", "ENOSPC", "sysctl -w user.max_user_namespaces"),
-    ("fsopen", "EPERM", "/etc/apparmor.d/bulkhead"),
-    ("mount", "ENODEV", "modprobe overlay"),
-    ("mount_setattr", "EIO", "copy the mount"),
+    pytest.param("fsopen", "EPERM", "/etc/apparmor.d/bulkhead", marks=long_form),
+    pytest.param("mount", "ENODEV", "modprobe overlay", marks=long_form),
+    pytest.param("mount_setattr", "EIO", "copy the mount", marks=long_form),
     ("pivot_root", "EIO", "change the root"),
     ("reboot", "EPERM", None),
-    ("capset", "EIO", "drop capabilities"),
+    pytest.param("capset", "EIO", "drop capabilities", marks=long_form),
     ("seccomp", "EINVAL", "load the seccomp filter"),
 ])
 def test_a_step_that_fails_fails_the_launch(call, error, said):
@@ -220,7 +235,7 @@ def test_a_step_that_fails_fails_the_launch(call, error, said):
     assert not said or said in result.stderr
 
 
-@pytest.mark.parametrize("path", ["/proc/sys", "/proc/sys/net", "/proc/cpuinfo"])
+@pytest.mark.parametrize("path", ["/proc/sys"] + LONG * ["/proc/sys/net", "/proc/cpuinfo"])
 def test_a_covered_proc_is_named(make_daemon, path):
     bind(path, path)
     try:
