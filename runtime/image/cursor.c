@@ -50,7 +50,7 @@ int cursor_enter(struct cursor *cursor, const char *name)
     return 0;
 }
 
-static int leave(struct cursor *cursor)
+int cursor_leave(struct cursor *cursor)
 {
     struct cursor_level *level = &cursor->levels[cursor->depth--];
     const struct timespec times[2] = { level->mtime, level->mtime };
@@ -73,7 +73,7 @@ int cursor_move(struct cursor *cursor, const char *path)
 
     /* Goes on after a failure, so that no fd stays open. */
     while (!is_above(cursor, path)) {
-        int left = leave(cursor);
+        int left = cursor_leave(cursor);
         r = r ?: left;
     }
 

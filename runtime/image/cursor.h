@@ -40,5 +40,8 @@ MUST_USE int cursor_move(struct cursor *cursor, const char *path);
 /* Enters a child that is a directory. -EMLINK past CURSOR_DEPTH_MAX. */
 MUST_USE int cursor_enter(struct cursor *cursor, const char *name);
 
+/* Goes back to the parent. The cursor must not be at the root. */
+MUST_USE int cursor_leave(struct cursor *cursor);
+
 /* Sets what the innermost directory will have once it is left. */
 void cursor_set_attributes(struct cursor *cursor, mode_t mode, struct timespec mtime);

@@ -37,6 +37,7 @@ fetcher_dep = declare_dependency(
     'pipeline.c',
     'registry.c',
     'ring.c',
+    'scaffold.c',
     'source.c',
     'stack.c',
     'staging.c',

@@ -3,7 +3,7 @@
 #include "base/file.h"
 #include "base/str.h"
 #include "base/units.h"
-#include "runtime/image/cursor.h"
+#include "runtime/image/scaffold.h"
 
 #include <inttypes.h>
 #include <sys/sendfile.h>
@@ -26,6 +26,7 @@ struct tree {
     struct tally *tally;
     bool lower_ready;
     struct cursor cursor;
+    struct scaffold scaffold;
     size_t copy_count;
     struct copy copies[COPIES_MAX];
 };
@@ -77,6 +78,7 @@ void tree_free(struct tree *tree)
         int r UNUSED = tree_finish(tree, &ignored);
         for (size_t i = 0; i < tree->copy_count; i++)
             free(tree->copies[i].path);
+        scaffold_done(&tree->scaffold);
         free(tree);
     }
 }
@@ -138,7 +140,7 @@ static int mark_opaque(int dir_fd, struct error *err)
 
 /* Makes a directory, or takes the one that is there, and enters it. */
 static int enter_new_dir(struct tree *tree, const char *name, mode_t mode, struct timespec mtime,
-                         struct error *err)
+                         bool scaffolding, struct error *err)
 {
     int parent = cursor_fd(&tree->cursor);
     bool replaced = false;
@@ -151,7 +153,8 @@ static int enter_new_dir(struct tree *tree, const char *name, mode_t mode, struc
             return error_set(err, errno, "replace a file with a directory");
     }
 
-    int r = cursor_enter(&tree->cursor, name);
+    int r = cursor_enter(&tree->cursor, name)
+                ?: scaffold_set(&tree->scaffold, cursor_fd(&tree->cursor), scaffolding);
     if (r < 0)
         return path_error(err, r);
     cursor_set_attributes(&tree->cursor, mode, mtime);
@@ -162,7 +165,7 @@ static int enter_new_dir(struct tree *tree, const char *name, mode_t mode, struc
 
 /* Moves to a directory whose path has no links, and makes what this layer lacks of it. The
  * topmost layer decides how a directory looks, so each one copies its counterpart below. */
-static int move_and_make(struct tree *tree, const char *real, struct error *err)
+static int move_and_make(struct tree *tree, const char *real, bool scaffolding, struct error *err)
 {
     int r = cursor_move(&tree->cursor, real);
 
@@ -181,8 +184,8 @@ static int move_and_make(struct tree *tree, const char *real, struct error *err)
             return path_error(err, found);
         if (!S_ISDIR(st.st_mode))
             return error_say(err, EBADMSG, "/%.200s is not a directory", path);
-        if (spend(tree, 0, err) < 0 ||
-            enter_new_dir(tree, path + start, stored_mode(st.st_mode), st.st_mtim, err) < 0)
+        if (spend(tree, 0, err) < 0 || enter_new_dir(tree, path + start, stored_mode(st.st_mode),
+                                                     st.st_mtim, scaffolding, err) < 0)
             return error_code(err);
     }
     return 0;
@@ -221,7 +224,7 @@ static int move_to(struct tree *tree, const char *dir, bool make, struct error *
         if (found < 0 || !S_ISDIR(st.st_mode))
             return 0;
     }
-    return move_and_make(tree, real, err) < 0 ? error_code(err) : 1;
+    return move_and_make(tree, real, !make, err) < 0 ? error_code(err) : 1;
 }
 
 /* Returns an fd for a regular file, 0 for the other kinds, or -1 with errno. */
@@ -293,6 +296,27 @@ static int remove_copies(struct tree *tree, const char *name)
     return cursor_move(&tree->cursor, start);
 }
 
+/* What this layer has put under the name itself stays, but no longer shows what lies below it. */
+static int hide(struct tree *tree, const char *name, struct error *err)
+{
+    int parent = cursor_fd(&tree->cursor);
+    struct stat st;
+
+    tree->tally->whiteouts++;
+    if (fstatat(parent, name, &st, AT_SYMLINK_NOFOLLOW) == 0) {
+        if (!S_ISDIR(st.st_mode))
+            return 0;
+
+        int gone = scaffold_remove(&tree->scaffold, &tree->cursor, name);
+        int r = gone ?: cursor_enter(&tree->cursor, name);
+        if (r < 0)
+            return path_error(err, r);
+        if (!gone)
+            return mark_opaque(cursor_fd(&tree->cursor), err);
+    }
+    return mknodat(parent, name, S_IFCHR, 0) < 0 ? error_set(err, errno, "create a whiteout") : 0;
+}
+
 /* A whiteout concerns only the layers below, wherever it stands in the archive. */
 static int add_whiteout(struct tree *tree, const char *dir, const char *marker, struct error *err)
 {
@@ -307,19 +331,9 @@ static int add_whiteout(struct tree *tree, const char *dir, const char *marker, 
     r = remove_copies(tree, opaque ? "" : name);
     if (r < 0)
         return error_set(err, r, "remove a linked file");
-
-    int parent = cursor_fd(&tree->cursor);
-    if (opaque)
-        return mark_opaque(parent, err);
-
-    tree->tally->whiteouts++;
-    if (mknodat(parent, name, S_IFCHR, 0) == 0)
-        return 0;
-    if (errno != EEXIST)
-        return error_set(err, errno, "create a whiteout");
-    r = cursor_enter(&tree->cursor, name);
-    if (r == -ENOENT)
-        return 0;
+    if (!opaque)
+        return hide(tree, name, err);
+    r = scaffold_clear(&tree->scaffold, &tree->cursor);
     return r < 0 ? path_error(err, r) : mark_opaque(cursor_fd(&tree->cursor), err);
 }
 
@@ -442,6 +456,6 @@ int tree_add(struct tree *tree, const struct tree_entry *entry, int *ret_fd, str
     if (move_to(tree, dir, true, err) < 0)
         return error_code(err);
     if (S_ISDIR(entry->mode))
-        return enter_new_dir(tree, name, stored_mode(entry->mode), entry->mtime, err);
+        return enter_new_dir(tree, name, stored_mode(entry->mode), entry->mtime, false, err);
     return add_node(tree, name, entry, ret_fd, err);
 }

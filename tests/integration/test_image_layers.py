@@ -31,6 +31,14 @@ STACKS = {
         [directory("d"), file("d/new"), whiteout("d"), file("f", "new"), whiteout("f")],
     ],
     "whiteout, then a directory": [[file("d/old")], [whiteout("d"), directory("d"), file("d/new")]],
+    "removals inside a directory, then of it": [
+        [file(f"{name}/s/{leaf}", name) for name in "abcdefg" for leaf in "xy"],
+        [whiteout("a/s/x"), whiteout("a"), whiteout("b/s/x"), opaque("b"), opaque("c/s"),
+         whiteout("c"), hardlink("h", "d/s/x"), whiteout("d"),
+         whiteout("e/s/x"), directory("e/s"), whiteout("e"),
+         whiteout("f/s/x"), file("f/new"), whiteout("f"),
+         whiteout("g/s/x"), whiteout("g"), file("g/s/again")],
+    ],
     "opaque first": [[file("d/old"), file("d/s/old")], [opaque("d"), file("d/s/new")]],
     "opaque last": [
         [file("d/old"), file("d/s/old")],
@@ -173,10 +181,7 @@ class RandomStack:
                     choose([0o644, 0o755, 0o400]), mtime=self.random.randrange(2**31))
 
     def layer(self):
-        # Outermost first: the other order is among the differences that the docs list.
-        removals = sorted(self.removals(), key=lambda entry: (
-            entry[0].name.count("/"), not entry[0].name.endswith(".opq")))
-        return [*removals, *(self.addition() for _ in range(self.random.randrange(25)))]
+        return [*self.removals(), *(self.addition() for _ in range(self.random.randrange(25)))]
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))
