@@ -23,6 +23,7 @@ struct images {
 
     TAILQ_HEAD(, image_task) tasks;
     struct event *scheduler;
+    struct error forget_failure; /* kept until image_remove_private() has reported it */
     LIST_HEAD(, image_call) calls;
 };
 

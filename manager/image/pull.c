@@ -182,3 +182,29 @@ void image_forget_workspace(struct manager *manager, const char *workspace)
     if (image_task_submit(task, NULL, NULL, &err) < 0)
         log_write(LOG_LEVEL_ERROR, workspace, NULL, "remove its images: %s", err.text);
 }
+
+int image_remove_private(struct manager *manager, const char *workspace, struct error *err)
+{
+    struct images *images = manager->images;
+    bool any = false;
+
+    if (image_tasks_wind_down(images, workspace))
+        return 1;
+    if (images_reload(images, err) < 0)
+        return error_code(err);
+    for (size_t i = 0; i < images->list.count; i++)
+        any |= streq(images->list.records[i]->workspace, workspace);
+    if (!any)
+        return 0;
+
+    if (images->forget_failure.code) {
+        *err = images->forget_failure;
+        images->forget_failure.code = 0;
+        return error_wrap(err, "remove its images");
+    }
+
+    AUTO_IMAGE_TASK struct image_task *task = image_task_new(images, FETCH_KIND_FORGET);
+    if (!task || str_set(&task->workspace, workspace) < 0)
+        return error_oom(err);
+    return image_task_submit(take_ptr(task), NULL, NULL, err) < 0 ? error_code(err) : 1;
+}

@@ -100,7 +100,10 @@ static void finish(struct image_task *task, struct fetch_outcome *outcome)
     struct error err;
 
     task->state = TASK_OVER;
+    task->finished = true;
     event_active(images->scheduler, 0, 0);
+    if (task->kind == FETCH_KIND_FORGET && outcome->err.code)
+        images->forget_failure = outcome->err;
     if (outcome->err.code && verbs[task->kind])
         error_prepend(&outcome->err, "%s %s", verbs[task->kind],
                       reference_format(&task->reference, reference));
@@ -389,6 +392,21 @@ void image_wait_cancel(struct image_wait *wait)
         shutdown(task->socket_fd, SHUT_WR);
         event_active(task->images->scheduler, 0, 0);
     }
+}
+
+bool image_tasks_wind_down(struct images *images, const char *workspace)
+{
+    const struct image_task *task;
+    bool any = false;
+
+    TAILQ_FOREACH(task, &images->tasks, link) {
+        if (task->finished || task->kind == FETCH_KIND_CHECK || !streq(task->workspace, workspace))
+            continue;
+        if (task->kind == FETCH_KIND_PULL && task->state == TASK_RUNNING)
+            shutdown(task->socket_fd, SHUT_WR);
+        any = true;
+    }
+    return any;
 }
 
 void image_task_sweep(struct images *images)

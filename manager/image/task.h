@@ -35,6 +35,7 @@ struct image_task {
         TASK_RUNNING,
         TASK_OVER /* but its process has yet to exit */
     } state;
+    bool finished; /* its outcome is known, so it will store nothing more */
     pid_t pid;
     int socket_fd;
     struct event *readable;
@@ -67,6 +68,10 @@ MUST_USE int image_task_download(struct images *images, enum fetch_kind kind,
 /* Holds the image that a pull or an import has stored. */
 MUST_USE int image_task_hold(const struct image_task *task, const struct fetch_outcome *outcome,
                              struct image **ret_image, struct error *err);
+
+/* Cancels the pulls that use a workspace's login. Returns whether a task may still add or remove
+ * one of its images. */
+bool image_tasks_wind_down(struct images *images, const char *workspace);
 
 /* Has a fetcher remove what a crash left. */
 void image_task_sweep(struct images *images);

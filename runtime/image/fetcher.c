@@ -116,6 +116,8 @@ static int remove_images(struct fetcher *f, struct error *err)
     f->outcome.bytes = removal.freed_bytes;
     staging_close(&f->staging);
 
+    if (f->job.kind == FETCH_KIND_FORGET && removal.any_in_use)
+        return error_say(err, EBUSY, "another process that shares the data directory uses one");
     if (f->job.kind != FETCH_KIND_REMOVE)
         return 0;
     if (removal.current_in_use || (removal.any_in_use && removal.removed_count == 0))
