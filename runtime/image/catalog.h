@@ -19,9 +19,10 @@
 struct catalog {
     int fd, layers_fd, records_fd, tmp_fd;
     char boot_id[RECORD_BOOT_ID_SIZE];
+    uint64_t lock_timeout_ms; /* how long a change waits for another process's; 0 for ever */
 };
 
-#define CATALOG_INIT ((struct catalog){ -1, -1, -1, -1, "" })
+#define CATALOG_INIT ((struct catalog){ -1, -1, -1, -1, "", 0 })
 
 /* Makes the directories if need be. Call catalog_close() after a failure too. */
 MUST_USE int catalog_open(struct catalog *catalog, const char *data_dir, struct error *err);

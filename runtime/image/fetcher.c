@@ -134,6 +134,7 @@ static int run(struct fetcher *f, struct error *err)
         return find_login(&f->job, err)
                    ?: worker_run(&f->job, &f->catalog, -1, f->deadline_ms, &f->outcome.bytes, err);
 
+    f->catalog.lock_timeout_ms = f->job.timeout_ms;
     if (catalog_open(&f->catalog, f->job.data_dir, err) < 0 || staging_sweep(&f->catalog, err) < 0)
         return error_code(err);
     if (f->job.kind == FETCH_KIND_PULL)

@@ -7,9 +7,11 @@
 #include "base/random.h"
 #include "base/str.h"
 
+#include <poll.h>
 #include <sys/file.h>
 
 #define OPEN_ATTEMPTS 8
+#define LOCK_RETRY_MS 10
 
 int staging_open(struct staging *staging, const struct catalog *catalog, const char *name,
                  gid_t image_gid, struct error *err)
@@ -73,9 +75,19 @@ int staging_sweep(const struct catalog *catalog, struct error *err)
 static int lock_store(const struct catalog *catalog, struct catalog_list *list, struct error *err)
 {
     AUTO_CLOSE int fd = openat(catalog->fd, ".", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    uint64_t started_ms = clock_now_ms();
 
-    if (fd < 0 || TEMP_FAILURE_RETRY(flock(fd, LOCK_EX)) < 0)
+    if (fd < 0)
         return error_set(err, errno, "lock the image store");
+    while (flock(fd, LOCK_EX | LOCK_NB) < 0) {
+        if (errno != EWOULDBLOCK)
+            return error_set(err, errno, "lock the image store");
+        if (catalog->lock_timeout_ms && clock_now_ms() - started_ms >= catalog->lock_timeout_ms)
+            return error_say(err, ETIMEDOUT,
+                             "another process has kept the image store locked for longer than "
+                             "BULKHEAD_PULL_TIMEOUT; `lslocks` shows which");
+        poll(NULL, 0, LOCK_RETRY_MS);
+    }
     return catalog_load(catalog, list, err) < 0 ? error_code(err) : take_fd(&fd);
 }
 

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import fcntl
 import json
 import os
 import random
@@ -132,6 +133,24 @@ def test_rm_and_prune_spare_what_is_in_use(daemon):
     instance.delete()
     daemon.cli("image", "rm", used)
     assert store(daemon) == EMPTY
+
+
+@contextlib.contextmanager
+def store_locked(daemon):
+    fd = os.open(daemon.state / "images", os.O_RDONLY)
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(fd)
+
+
+def test_prune_gives_up_on_a_store_that_stays_locked(make_daemon):
+    daemon = make_daemon(BULKHEAD_PULL_TIMEOUT="200ms")
+    with store_locked(daemon):
+        result = daemon.cli("image", "prune", check=False)
+        assert result.returncode == 1 and "kept the image store locked" in result.stderr
+    daemon.cli("image", "prune")
 
 
 def test_an_instance_keeps_its_digest_until_it_is_updated(make_daemon, mock):
