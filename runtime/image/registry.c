@@ -286,7 +286,8 @@ static int registry_read(struct source *source, const struct descriptor *descrip
 }
 
 /* Only the registry that once delivered the blob is believed when it says that this caller may
- * have it. Any other has to deliver it again. */
+ * have it. Any other has to deliver it again. HEAD will not do to ask: ECR Public refuses it for a
+ * blob, and so does storage whose URL was signed for a GET. */
 static bool registry_confirms(struct source *source, const struct descriptor *descriptor,
                               const struct image_record *record, const struct record_layer *layer)
 {
@@ -298,7 +299,7 @@ static bool registry_confirms(struct source *source, const struct descriptor *de
            streq(record->reference.registry, registry->job->reference.registry) &&
            digest_equal(&layer->blob, &descriptor->digest) &&
            exchange(registry, "blobs", descriptor->digest.text,
-                    (struct transport_request){ .head = true }, &reply, &ignored) == 0;
+                    (struct transport_request){ .probe = true }, &reply, &ignored) == 0;
 }
 
 static void registry_free(struct source *source)

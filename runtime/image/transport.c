@@ -321,7 +321,6 @@ static bool configure(struct hop *hop, CURLU *url, struct curl_slist *headers, c
         curl_easy_setopt(curl, CURLOPT_NOSIGNAL, 1L) ||
         curl_easy_setopt(curl, CURLOPT_USERAGENT, "bulkhead/" BULKHEAD_VERSION) ||
         curl_easy_setopt(curl, CURLOPT_HTTPHEADER, headers) ||
-        curl_easy_setopt(curl, CURLOPT_NOBODY, (long)hop->request->head) ||
         (hop->request->form && curl_easy_setopt(curl, CURLOPT_POSTFIELDS, hop->request->form)) ||
         /* HTTP/2 would only buffer without bound while a layer waits for the disk. */
         curl_easy_setopt(curl, CURLOPT_HTTP_VERSION, (long)CURL_HTTP_VERSION_1_1) ||
@@ -411,12 +410,13 @@ static int perform(struct hop *hop, CURLU *url, struct error *err)
     const struct transport_request *request = hop->request;
     struct transport_reply *reply = hop->reply;
     CLEANUP(curl_slist_free_allp) struct curl_slist *headers = NULL;
-    char detail[CURL_ERROR_SIZE] = "", range[sizeof "bytes=-" + 20];
+    char detail[CURL_ERROR_SIZE] = "", range[sizeof "bytes=-0" + 20];
 
-    snprintf(range, sizeof range, "bytes=%" PRIu64 "-", request->offset);
+    snprintf(range, sizeof range, "bytes=%" PRIu64 "-%s", request->offset,
+             request->probe ? "0" : "");
     if (!add_header(&headers, "Accept", request->accept) ||
         !add_header(&headers, "Authorization", reply->elsewhere ? NULL : request->authorization) ||
-        !add_header(&headers, "Range", request->offset ? range : NULL) ||
+        !add_header(&headers, "Range", request->offset || request->probe ? range : NULL) ||
         !configure(hop, url, headers, detail))
         return error_say(err, ENOMEM, "libcurl cannot prepare a request");
 

@@ -17,7 +17,7 @@ void transport_free(struct transport *transport);
 
 struct transport_request {
     const char *url;
-    bool head;
+    bool probe;                /* asks for one byte of the body */
     const char *form;          /* makes it a POST, which is never redirected */
     const char *accept;        /* or NULL */
     const char *authorization; /* or NULL */

@@ -161,6 +161,20 @@ def test_a_stored_layer_is_reused_only_if_the_repository_has_it(puller, mock):
     assert f"has no content {base.digest}" in refused_pull(puller, reference)
 
 
+@pytest.mark.parametrize("ranges", [True, False])
+def test_layers_are_reused_from_storage_that_refuses_head(puller, mock, make_mock, ranges):
+    storage, base = make_mock(), noise(50_000)
+    storage.content = mock.content
+    storage.hook = lambda request: (
+        Reply(403) if request.method == "HEAD"
+        else not ranges and Reply(200, mock.content[request.path][0]))
+    mock.hook = lambda request: "/blobs/" in request.path and Reply(
+        307, headers={"Location": storage.url + request.path})
+    for name in ("first", "second"):
+        pulled(puller, mock.push(name, Image(base, noise())))
+    assert len(storage.downloads(base)) == 1
+
+
 def test_concurrent_requests_share_one_pull_of_parallel_layers(puller, mock):
     layers = [noise() for _ in range(3)]
     reference = mock.push("app", Image(*layers))

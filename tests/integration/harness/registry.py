@@ -194,12 +194,14 @@ class MockRegistry(http.server.ThreadingHTTPServer):
         data, media_type = self.content[request.path]
         if "Range" not in request.headers:
             return Reply(200, data, {"Content-Type": media_type})
-        start = int(request.headers["Range"].removeprefix("bytes=").rstrip("-"))
-        span = f"bytes {start}-{len(data) - 1}/{len(data)}"
-        return Reply(206, data[start:], {"Content-Range": span})
+        first, last = request.headers["Range"].removeprefix("bytes=").split("-")
+        first, last = int(first), int(last or len(data) - 1)
+        span = f"bytes {first}-{last}/{len(data)}"
+        return Reply(206, data[first:last + 1], {"Content-Range": span})
 
     def downloads(self, layer):
-        return [r for r in self.requests if r.method == "GET" and r.path.endswith(layer.digest)]
+        return [r for r in self.requests if r.method == "GET" and r.path.endswith(layer.digest)
+                and r.headers["Range"] != "bytes=0-0"]
 
     def close(self):
         self.shutdown()
