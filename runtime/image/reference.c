@@ -176,9 +176,14 @@ bool reference_equal(const struct reference *a, const struct reference *b)
            digest_equal(&a->digest, &b->digest);
 }
 
+static const char *after_scheme(const char *pattern)
+{
+    return str_after(pattern, "https://") ?: str_after(pattern, "http://");
+}
+
 size_t reference_match(const struct reference *reference, const char *pattern)
 {
-    const char *in_url = str_after(pattern, "https://") ?: str_after(pattern, "http://");
+    const char *in_url = after_scheme(pattern);
     char host[REFERENCE_TEXT_SIZE];
 
     if (!str_copy(host, sizeof host, in_url ?: pattern))
@@ -204,8 +209,9 @@ size_t reference_match(const struct reference *reference, const char *pattern)
 
 bool reference_listed(const struct reference *reference, const struct strv *patterns)
 {
+    /* An operator who writes https://ghcr.io/acme does not mean all of ghcr.io. */
     STRV_FOREACH(pattern, patterns)
-        if (reference_match(reference, pattern))
+        if (reference_match(reference, after_scheme(pattern) ?: pattern))
             return true;
     return false;
 }

@@ -325,8 +325,9 @@ def test_a_ca_in_podmans_directory_counts_for_that_registry_alone(
 
 def test_the_operator_decides_where_pulls_may_go(make_puller, make_mock):
     named, unnamed, image = make_mock(), make_mock(), Image(noise())
-    daemon = make_puller(BULKHEAD_REGISTRIES=f"{named.host}/team")
-    pulled(daemon, named.push("team/app", image))
+    daemon = make_puller(BULKHEAD_REGISTRIES=f"{named.host}/team,{named.url}/crew")
+    for name in ("team/app", "crew/app"):
+        pulled(daemon, named.push(name, image))
     for reference in (named.push("teammate/app", image), unnamed.push("team/app", image)):
         assert "may not be pulled" in refused_pull(daemon, reference)
 
