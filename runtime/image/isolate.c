@@ -5,6 +5,7 @@
 #include "config.h"
 
 #include <linux/landlock.h>
+#include <nss.h>
 #include <sched.h>
 #include <seccomp.h>
 #include <sys/ioctl.h>
@@ -22,6 +23,7 @@
 
 /* What name lookups and TLS read. The rest of /etc may hold the daemon's own settings. */
 static const char *const readable[] = {
+    "/etc/ca-certificates",
     "/etc/gai.conf",
     "/etc/host.conf",
     "/etc/hosts",
@@ -34,25 +36,23 @@ static const char *const readable[] = {
     "/lib",
     "/lib64",
     "/usr",
+    "/var/lib/ca-certificates",
 #if BULKHEAD_SANITIZED
     "/proc/self",
 #endif
 };
 
-/* Nothing here changes a file by its path alone: Landlock does not cover chmod or setxattr. */
+/* Landlock does not cover chmod or setxattr, so they are here only in the forms that take an fd. */
 static const char allowed_calls[] =
     "access bind brk clock_getres clock_gettime clock_nanosleep close connect dup dup2 dup3 "
     "eventfd2 exit exit_group faccessat faccessat2 fchmod fcntl fgetxattr fsetxattr fstat "
-    "ftruncate "
-    "futex getdents64 getegid geteuid getgid getpeername getpid getrandom getrlimit getsockname "
-    "getsockopt gettid gettimeofday getuid linkat lseek lstat madvise mkdirat mknodat mmap "
-    "mprotect "
-    "mremap munmap nanosleep newfstatat open openat openat2 pipe pipe2 poll ppoll pread64 pselect6 "
-    "read readlink readlinkat readv recvfrom recvmmsg recvmsg restart_syscall rseq rt_sigaction "
-    "rt_sigprocmask rt_sigreturn sched_getaffinity sched_yield select sendfile sendmmsg sendmsg "
-    "sendto set_robust_list setsockopt shutdown sigaltstack stat statx symlinkat sysinfo time "
-    "uname "
-    "unlinkat utimensat write writev";
+    "ftruncate futex getdents64 getegid geteuid getgid getpeername getpid getrandom getrlimit "
+    "getsockname getsockopt gettid gettimeofday getuid linkat lseek lstat madvise mkdirat mknodat "
+    "mmap mprotect mremap munmap nanosleep newfstatat open openat openat2 pipe pipe2 poll ppoll "
+    "pread64 pselect6 read readlink readlinkat readv recvfrom recvmmsg recvmsg restart_syscall "
+    "rseq rt_sigaction rt_sigprocmask rt_sigreturn sched_getaffinity sched_yield select sendfile "
+    "sendmmsg sendmsg sendto set_robust_list setsockopt shutdown sigaltstack stat statx symlinkat "
+    "sysinfo time uname unlinkat utimensat write writev";
 
 static int allow_beneath(int ruleset, int fd, uint64_t access)
 {
@@ -148,18 +148,19 @@ static int add_conditional_rules(scmp_filter_ctx filter)
                             SCMP_A1(SCMP_CMP_MASKED_EQ, 0xf, SOCK_STREAM))
         ?: seccomp_rule_add(filter, allow, SCMP_SYS(ioctl), 1, SCMP_A1(SCMP_CMP_EQ, FIONREAD))
         ?: seccomp_rule_add(filter, allow, SCMP_SYS(ioctl), 1, SCMP_A1(SCMP_CMP_EQ, FIONBIO))
+        /* For a name server with a link-local address, as in fe80::1%eth0. */
+        ?: seccomp_rule_add(filter, allow, SCMP_SYS(ioctl), 1, SCMP_A1(SCMP_CMP_EQ, SIOCGIFINDEX))
         ?: seccomp_rule_add(filter, allow, SCMP_SYS(tgkill), 1, SCMP_A0(SCMP_CMP_EQ, self))
         ?: seccomp_rule_add(filter, allow, SCMP_SYS(prlimit64), 2, SCMP_A0(SCMP_CMP_EQ, 0),
                             SCMP_A2(SCMP_CMP_EQ, 0))
         ?: seccomp_rule_add(filter, allow, SCMP_SYS(clone), 1,
-                            SCMP_A0(SCMP_CMP_MASKED_EQ, CLONE_THREAD, CLONE_THREAD))
-        /* Its flags are out of a filter's sight. The C library falls back to clone(). */
-        ?: seccomp_rule_add(filter, SCMP_ACT_ERRNO(ENOSYS), SCMP_SYS(clone3), 0);
+                            SCMP_A0(SCMP_CMP_MASKED_EQ, CLONE_THREAD, CLONE_THREAD));
 }
 
 static int load_filter(struct error *err)
 {
-    scmp_filter_ctx filter = seccomp_init(SCMP_ACT_ERRNO(EPERM));
+    /* Only after ENOSYS does a library go back from a new call, such as clone3(), to an old one. */
+    scmp_filter_ctx filter = seccomp_init(SCMP_ACT_ERRNO(ENOSYS));
     AUTO_STRV struct strv names = { 0 };
 
     int r = filter ? strv_split(&names, allowed_calls, " ") : -ENOMEM;
@@ -184,6 +185,10 @@ int isolate_worker(const struct fetch_job *job, struct catalog *catalog, int *st
     fd_close(&catalog->tmp_fd);
     if (*staging_fd < 0)
         catalog_close(catalog);
+    /* The other sources of names (systemd-resolved's, sssd, nscd) are behind Unix sockets, and a
+     * host that has one need not list "dns" after it. */
+    if (__nss_configure_lookup("hosts", "files dns") < 0)
+        return error_set(err, errno, "set up name lookups");
     if (prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) < 0)
         return error_set(err, errno, "set no_new_privs");
 

@@ -47,6 +47,16 @@ def test_a_short_name_is_pulled_from_docker_hub(serve, make_daemon, authority):
     assert "cannot reach nowhere.test" in refused_pull(daemon, "nowhere.test/app")
 
 
+def test_names_resolve_on_a_host_that_leaves_them_to_a_daemon(serve, make_daemon, scratch):
+    reference = serve("resolved.test", PUBLIC, 5002).push("app", IMAGE)
+    (scratch / "nsswitch.conf").write_text("passwd: files\ngroup: files\nhosts: files resolve\n")
+    host.bind(scratch / "nsswitch.conf", "/etc/nsswitch.conf")
+    try:
+        pulled(make_daemon(), reference)
+    finally:
+        subprocess.run(["umount", "/etc/nsswitch.conf"], check=True)
+
+
 def test_only_public_addresses_are_dialled_at_every_step(serve, make_daemon):
     public = serve("public.test", PUBLIC)
     inner, own = serve("inner.test", PRIVATE), serve("own.test", HOST_PUBLIC)
