@@ -17,9 +17,10 @@
 
 #define ACCESS_READ (LANDLOCK_ACCESS_FS_READ_FILE | LANDLOCK_ACCESS_FS_READ_DIR)
 #define ACCESS_ALL ((LANDLOCK_ACCESS_FS_REFER << 1) - 1) /* as of Linux 5.19 */
-#define ACCESS_STAGING \
-    (ACCESS_ALL &      \
-     ~(LANDLOCK_ACCESS_FS_EXECUTE | LANDLOCK_ACCESS_FS_MAKE_BLOCK | LANDLOCK_ACCESS_FS_MAKE_SOCK))
+#define ACCESS_TRUNCATE (LANDLOCK_ACCESS_FS_REFER << 1)  /* since Linux 6.2 */
+#define ACCESS_TRUNCATE_ABI 3
+#define ACCESS_NOWHERE \
+    (LANDLOCK_ACCESS_FS_EXECUTE | LANDLOCK_ACCESS_FS_MAKE_BLOCK | LANDLOCK_ACCESS_FS_MAKE_SOCK)
 
 /* What name lookups and TLS read. The rest of /etc may hold the daemon's own settings. */
 static const char *const readable[] = {
@@ -74,8 +75,8 @@ static int allow_reading(int ruleset, const char *path)
     return fd < 0 ? 0 : allow_beneath(ruleset, fd, ACCESS_READ);
 }
 
-static int fence_with_landlock(int ruleset, const struct catalog *catalog, int staging_fd,
-                               struct error *err)
+static int fence_with_landlock(int ruleset, uint64_t handled, const struct catalog *catalog,
+                               int staging_fd, struct error *err)
 {
     int r = allow_reading(ruleset, getenv("SSL_CERT_DIR"));
 
@@ -84,7 +85,7 @@ static int fence_with_landlock(int ruleset, const struct catalog *catalog, int s
     if (r < 0 ||
         (staging_fd >= 0 && (allow_beneath(ruleset, catalog->layers_fd, ACCESS_READ) < 0 ||
                              allow_beneath(ruleset, catalog->records_fd, ACCESS_READ) < 0 ||
-                             allow_beneath(ruleset, staging_fd, ACCESS_STAGING) < 0)) ||
+                             allow_beneath(ruleset, staging_fd, handled & ~ACCESS_NOWHERE) < 0)) ||
         syscall(SYS_landlock_restrict_self, ruleset, 0) < 0)
         return error_set(err, errno, "enter a Landlock domain");
     return 0;
@@ -179,7 +180,11 @@ static int load_filter(struct error *err)
 int isolate_worker(const struct fetch_job *job, struct catalog *catalog, int *staging_fd,
                    struct error *err)
 {
-    const struct landlock_ruleset_attr handled = { .handled_access_fs = ACCESS_ALL };
+    long abi = syscall(SYS_landlock_create_ruleset, NULL, 0, LANDLOCK_CREATE_RULESET_VERSION);
+    /* Unless truncation is handled, a file that may be read can be emptied with O_TRUNC. */
+    const struct landlock_ruleset_attr handled = {
+        .handled_access_fs = ACCESS_ALL | (abi >= ACCESS_TRUNCATE_ABI ? ACCESS_TRUNCATE : 0),
+    };
 
     fd_close(&catalog->fd);
     fd_close(&catalog->tmp_fd);
@@ -196,7 +201,8 @@ int isolate_worker(const struct fetch_job *job, struct catalog *catalog, int *st
     if (ruleset < 0 && errno != ENOSYS && errno != EOPNOTSUPP)
         return error_set(err, errno, "create a Landlock ruleset");
     if ((ruleset < 0 ? fence_with_mounts(job, catalog, staging_fd, err)
-                     : fence_with_landlock(ruleset, catalog, *staging_fd, err)) < 0)
+                     : fence_with_landlock(ruleset, handled.handled_access_fs, catalog, *staging_fd,
+                                           err)) < 0)
         return error_code(err);
     return load_filter(err);
 }

@@ -6,9 +6,11 @@
 #include "tests/unit/support.h"
 
 #include <isa-l/igzip_lib.h>
+#include <linux/landlock.h>
 #include <seccomp.h>
 #include <signal.h>
 #include <sys/socket.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <zstd.h>
 
@@ -108,7 +110,8 @@ enum ability {
     CHANGE_MODE = 1 << 7,
     OPEN_UNIX = 1 << 8,
     SIGNAL_PARENT = 1 << 9,
-    EVERYTHING = (1 << 10) - 1,
+    EMPTY_LAYERS = 1 << 10,
+    EVERYTHING = (1 << 11) - 1,
 };
 
 static unsigned try_everything(const struct catalog *catalog, int staging_fd, const char *secret,
@@ -127,6 +130,7 @@ static unsigned try_everything(const struct catalog *catalog, int staging_fd, co
     able |= chmod(secret, 0600) < 0 ? 0 : CHANGE_MODE;
     able |= socket(AF_UNIX, SOCK_STREAM, 0) < 0 ? 0 : OPEN_UNIX;
     able |= kill(parent, 0) < 0 ? 0 : SIGNAL_PARENT;
+    able |= openat(catalog->layers_fd, "file", O_RDONLY | O_TRUNC) < 0 ? 0 : EMPTY_LAYERS;
     return able;
 }
 
@@ -175,9 +179,10 @@ static unsigned abilities(const struct scratch *scratch, bool confined, bool lan
 static void test_the_worker_keeps_only_what_it_needs(void **state)
 {
     const unsigned needed = WRITE_STAGING | READ_LAYERS | OPEN_TCP;
+    long abi = syscall(SYS_landlock_create_ruleset, NULL, 0, LANDLOCK_CREATE_RULESET_VERSION);
 
     assert_int_equal(abilities(*state, false, true), EVERYTHING);
-    assert_int_equal(abilities(*state, true, true), needed);
+    assert_int_equal(abilities(*state, true, true), needed | (abi == 2 ? EMPTY_LAYERS : 0));
     assert_int_equal(abilities(*state, true, false), needed);
 }
 
