@@ -116,9 +116,6 @@ void image_launch_done(struct image_launch *launch);
  * from a way in which we differ from Docker (the entrypoint tried to switch user), else NULL. */
 const char *image_explain_failure(const char *stderr_tail);
 
-/* Forgets the images that a deleted workspace pulled with its own credentials. */
-void image_forget_workspace(struct manager *manager, const char *workspace);
-
 /* Removes the images that a workspace pulled with its own login. Returns 1 while that is under way,
  * and 0 once none is left. Call it until then, and only then let the id go to another tenant. */
 MUST_USE int image_remove_private(struct manager *manager, const char *workspace,

@@ -165,24 +165,6 @@ int image_check(struct manager *manager, const struct image_request *request, im
     return image_task_submit(task, &wait, ret_wait, err);
 }
 
-void image_forget_workspace(struct manager *manager, const char *workspace)
-{
-    struct images *images = manager->images;
-    struct error err;
-    bool any = false;
-
-    for (size_t i = 0; workspace && images && i < images->list.count; i++)
-        any |= streq(images->list.records[i]->workspace, workspace);
-    if (!any)
-        return;
-
-    struct image_task *task = image_task_new(images, FETCH_KIND_FORGET);
-    if (task && str_set(&task->workspace, workspace) < 0)
-        image_task_free(take_ptr(task));
-    if (image_task_submit(task, NULL, NULL, &err) < 0)
-        log_write(LOG_LEVEL_ERROR, workspace, NULL, "remove its images: %s", err.text);
-}
-
 int image_remove_private(struct manager *manager, const char *workspace, struct error *err)
 {
     struct images *images = manager->images;

@@ -88,8 +88,12 @@ static void on_files_deleted(void *userdata, int result, const struct error *fai
     }
 
     struct error err = { 0 };
-    image_forget_workspace(workspace->manager, workspace->id);
-    if (package_forget_workspace(workspace->manager, workspace->slot, &err) < 0) {
+    int r = workspace->solitary ? 0 : image_remove_private(workspace->manager, workspace->id, &err);
+    if (r > 0) {
+        evtimer_add(removal->next_step, TIMEVAL_MS(RECHECK_MS));
+        return;
+    }
+    if (r < 0 || package_forget_workspace(workspace->manager, workspace->slot, &err) < 0) {
         stall(removal, &err);
         return;
     }

@@ -147,7 +147,7 @@ def test_a_workspace_login_unlocks_nothing_for_another(real_registries, make_pul
     owner.delete()
     assert [row["workspace_id"] for row in listing(daemon)] == ["acme"]
     daemon.cli("workspace", "rm", "acme")
-    daemon.process.wait_until(lambda: not listing(daemon), "its images to go with the workspace")
+    assert not listing(daemon)
 
 
 def test_a_stored_layer_is_reused_only_if_the_repository_has_it(puller, mock):

@@ -13,8 +13,8 @@ import threading
 import pytest
 
 from harness import BULKHEAD, FIXTURES, TIMEOUT, Process, bulkhead, give, oci, run, wait_for
-from harness.images import image_spec, listing, load, pull, pulled, records, refused_import
-from harness.images import shell, store, wait_idle
+from harness.images import give_login, image_spec, listing, load, pull, pulled, records
+from harness.images import refused_import, shell, store, wait_idle
 from harness.oci import Image, Index, Layer, directory, file, opaque, runnable, symlink, whiteout
 from harness.registry import Reply
 
@@ -151,6 +151,39 @@ def test_prune_gives_up_on_a_store_that_stays_locked(make_daemon):
         result = daemon.cli("image", "prune", check=False)
         assert result.returncode == 1 and "kept the image store locked" in result.stderr
     daemon.cli("image", "prune")
+
+
+def test_a_crash_leaves_no_private_image_to_the_next_workspace_of_that_id(make_daemon, mock):
+    daemon = make_daemon(BULKHEAD_INSECURE_REGISTRIES=mock.host)
+    give_login(daemon, "acme", mock.host, "ada", "secret")
+    pulled(daemon, mock.push("app", Image(Layer(file("f")))), workspace_id="acme")
+    wait_idle(daemon)
+
+    address = {"BULKHEAD_SOCKET": daemon.socket}
+    with store_locked(daemon), Process([BULKHEAD, "workspace", "rm", "acme"], address):
+        wait_for(lambda: daemon.pids("fetcher"), "the removal of its images to begin")
+        for pid in daemon.pids():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+    assert len(records(daemon)) == 1
+
+    daemon.start()
+    wait_for(lambda: daemon.api.get("/workspaces/acme").status == 404, "the workspace to go")
+    assert not listing(daemon)
+
+
+def test_removing_a_workspace_cancels_a_pull_with_its_login(make_daemon, mock):
+    release = threading.Event()
+    mock.hook = lambda request: release.wait(TIMEOUT) and None
+    daemon = make_daemon(BULKHEAD_INSECURE_REGISTRIES=mock.host)
+    give_login(daemon, "acme", mock.host, "ada", "secret")
+    body = {"reference": mock.push("app", Image(Layer())), "workspace_id": "acme", "progress": True}
+    with daemon.api.open("POST", "/images/pull", body) as stream:
+        wait_for(lambda: mock.requests, "the pull to begin")
+        daemon.cli("workspace", "rm", "acme")
+        release.set()
+        assert "cancelled" in json.loads(stream.readlines()[-1])["message"]
+    assert store(daemon) == EMPTY
 
 
 def test_an_instance_keeps_its_digest_until_it_is_updated(make_daemon, mock):
