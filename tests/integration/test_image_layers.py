@@ -11,13 +11,13 @@ import tarfile
 import pytest
 
 from harness import give, oci
-from harness.images import image_spec, load, refused_import, shell, start, store, try_import
+from harness.images import LONG, image_spec, load, refused_import, shell, start, store, try_import
 from harness.oci import Image, Layer, directory, fifo, file, hardlink, opaque, runnable, symlink
 from harness.oci import whiteout
 
-SEEDS = int(os.environ.get("BULKHEAD_TEST_SEEDS", 8))
+SEEDS = int(os.environ.get("BULKHEAD_TEST_SEEDS", 40 if LONG else 3))
 ADDED_BY_SANDBOX = {"dev", "etc", "home", "proc", "rig", "root", "run", "sys", "tmp", "var"}
-LONG = "n" * 200
+LONG_NAME = "n" * 200
 
 STACKS = {
     "whiteouts": [
@@ -72,7 +72,8 @@ STACKS = {
     ],
     "names": [[
         file("./dot"), file("/absolute"), file("../../climbing"), file("a//b/./c/../d"),
-        file(f"{LONG}/{LONG}/{LONG}"), symlink("long", f"{LONG}/{LONG}"), file("caf\u00e9"),
+        file(f"{LONG_NAME}/{LONG_NAME}/{LONG_NAME}"), symlink("long", f"{LONG_NAME}/{LONG_NAME}"),
+        file("caf\u00e9"),
         file("cafe\u0301", "decomposed"), file("latin\udce9"), file("a/sp ace\nline"),
     ]],
     "modes": [[
@@ -216,13 +217,13 @@ def test_every_compression_and_tar_dialect(module_daemon, scratch):
         Layer(tar=members, blob=gzip.compress(members[:700]) + gzip.compress(members[700:])),
         Layer(tar=frames, compression="zstd", blob=skippable + oci.compress(frames[:700], "zstd")
               + oci.compress(frames[700:], "zstd") + skippable),
-        Layer(tar=oci.make_tar([file(f"{LONG}/gnu", "gg")], tarfile.GNU_FORMAT)),
+        Layer(tar=oci.make_tar([file(f"{LONG_NAME}/gnu", "gg")], tarfile.GNU_FORMAT)),
         Layer(tar=oci.make_tar([file("unended", "uuu")])[:515]),
         Layer(tar=subprocess.check_output(["tar", "cS", "-C", scratch, "sparse"])),
         Layer(tar=b""),
         mislabelled,
     ))
-    sizes = shell(instance, f"stat -c %s plain members frames {LONG}/gnu unended sparse mistyped")
+    sizes = shell(instance, "stat -c %s plain members frames n*/gnu unended sparse mistyped")
     assert sizes.split() == ["1", "9000", "9000", "2", "3", str(3 << 20), "1"]
     assert shell(instance, "cat sparse", text=False) == (scratch / "sparse").read_bytes()
 

@@ -6,7 +6,7 @@ import subprocess
 from pathlib import Path
 
 from harness import EXAMPLE, FIXTURES, give, host, node_image, oci, require_tool, run
-from harness.images import image_spec, listing, load, shell, start, store, try_import
+from harness.images import LONG, image_spec, listing, load, shell, start, store, try_import
 from harness.oci import BUSYBOX, SERVER, Image, Layer, directory, file, runnable, symlink
 from harness.registry import RealRegistry
 
@@ -204,7 +204,8 @@ def test_npx_and_uvx_come_from_the_default_images(make_daemon, make_mock, author
             assert shell(instance, "cat /tmp/argv") == f"{name} pkg\n"
 
 
-def test_fifty_workspaces_share_one_copy_and_no_writes(make_daemon):
+def test_many_workspaces_share_one_copy_and_no_writes(make_daemon):
+    count = 50 if LONG else 4
     daemon = make_daemon(MAX_CONTAINERS=60)
     reference = load(daemon, runnable(Layer(file("changed", "original\n"), file("deleted"))))
     layers = store(daemon)["layers"]
@@ -212,13 +213,13 @@ def test_fifty_workspaces_share_one_copy_and_no_writes(make_daemon):
     instances = [
         daemon.create(image_spec(reference, cmd=[BUSYBOX, "sh", "-c", entry, f"w{i}"]),
                       workspace=f"w{i}")
-        for i in range(50)
+        for i in range(count)
     ]
     for instance in instances:
         seen = shell(instance, "cat /seen /changed").split()
         assert seen == ["original", "original", instance.workspace]
 
-    assert store(daemon)["layers"] == layers and listing(daemon)[0]["instances"] == 50
+    assert store(daemon)["layers"] == layers and listing(daemon)[0]["instances"] == count
     assert [path.read_text() for path in daemon.state.glob("images/layers/*/changed")] == [
         "original\n"]
     assert len(list(daemon.state.rglob("busybox"))) == 1

@@ -13,12 +13,12 @@ import threading
 import pytest
 
 from harness import BULKHEAD, FIXTURES, TIMEOUT, Process, bulkhead, give, oci, run, wait_for
-from harness.images import give_login, image_spec, listing, load, pull, pulled, records
+from harness.images import LONG, give_login, image_spec, listing, load, pull, pulled, records
 from harness.images import refused_import, shell, store, wait_idle
 from harness.oci import Image, Index, Layer, directory, file, opaque, runnable, symlink, whiteout
 from harness.registry import Reply
 
-SEEDS = int(os.environ.get("BULKHEAD_TEST_SEEDS", 4))
+SEEDS = int(os.environ.get("BULKHEAD_TEST_SEEDS", 9 if LONG else 3))
 EMPTY = {"layers": [], "records": [], "tmp": []}
 
 

@@ -7,6 +7,7 @@ import os
 from . import oci
 from .wait import wait_for
 
+LONG = bool(os.environ.get("BULKHEAD_TEST_LONG"))
 numbers = itertools.count(1)
 
 
