@@ -67,11 +67,16 @@ int places_open_private(const char *path, const char *setting, struct error *err
         return error_say(err, EPERM, "%s is a symbolic link; remove it, or set %s", path, setting);
 
     AUTO_CLOSE int fd = dir_make(AT_FDCWD, path, S_IRWXU, err);
-    if (fd < 0)
+    if (fd < 0 && (stat(path, &st) < 0 || st.st_uid == geteuid() || !S_ISDIR(st.st_mode)))
         return error_hint(err, "set %s to a directory that uid %u may create or owns", setting,
                           geteuid());
-    if (fstat(fd, &st) < 0)
+    if (fd >= 0 && fstat(fd, &st) < 0)
         return error_set(err, errno, "stat %s", path);
+    if (st.st_uid == 0 && geteuid() != 0)
+        return error_say(err, EPERM,
+                         "%s belongs to root, and Bulkhead runs as uid %u; run 'chown %u %s', or "
+                         "set %s to a directory that does not exist yet",
+                         path, geteuid(), geteuid(), path, setting);
     if (st.st_uid != geteuid())
         return error_say(err, EPERM,
                          "%s belongs to uid %u, and this is uid %u; run as its owner, or set %s to "

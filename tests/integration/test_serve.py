@@ -82,6 +82,14 @@ def test_root_becomes_the_named_account(make_daemon):
     assert "useradd" in one_message(stranger)
 
 
+def test_a_directory_that_root_made_gets_the_fix(make_daemon):
+    daemon = make_daemon(root=True, args=["--user", user().pw_name], start=False)
+    daemon.state.mkdir(0o700)
+    assert f"chown {user().pw_uid} {daemon.state}" in one_message(daemon)
+    give(daemon.state)
+    daemon.start()
+
+
 def test_root_uses_the_systems_directories_where_every_command_looks(make_daemon):
     daemon = make_daemon(root=True, args=["--user", user().pw_name], start=False)
     del daemon.env["BULKHEAD_STATE_DIR"], daemon.env["BULKHEAD_SOCKET"]
