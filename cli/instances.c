@@ -21,7 +21,7 @@ static int ps(const struct cli_args *args, struct error *err)
 
     if (client_list_instances(cli_value(args, "workspace"), false, &rows, err) < 0)
         return error_code(err);
-    if (!cli_flag(args, "quiet"))
+    if (!cli_flag(args, "quiet") || cli_flag(args, "json"))
         return output_list(args, rows, columns, err);
     cJSON_ArrayForEach(row, rows)
         output_line(stdout, "%s", json_get_str(row, "instance_id"));

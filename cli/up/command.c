@@ -414,8 +414,8 @@ const struct cli_command command_up = {
     .summary = "Create or update the instances that a file lists",
     .description =
         "Reads a client's \"mcpServers\", VS Code's \"servers\", the MCP registry's server.json, "
-        "or "
-        "Bulkhead's own specs; - is stdin. A 'docker run' entry becomes an image instance. If any "
+        "or Bulkhead's own specs; - is stdin. A 'docker run' entry becomes an image instance. If "
+        "any "
         "entry is invalid nothing is changed, and an instance that already matches is left "
         "running.\n\n"
         "What the file leaves open, such as ${input:NAME}, ${env:NAME} or a bare -e NAME, is taken "

@@ -99,7 +99,7 @@ def test_without_a_daemon(scratch):
 
 
 def test_every_listing_is_an_array_in_json(shared):
-    for listing in "ps,top,tools hello,workspace ls,token ls,secret ls,image ls".split(","):
+    for listing in "ps -q,top,tools hello,workspace ls,token ls,secret ls,image ls".split(","):
         assert isinstance(json.loads(shared.cli(*listing.split(), "--json").stdout), list)
 
 
