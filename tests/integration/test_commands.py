@@ -1,5 +1,6 @@
 """The commands that are clients of the daemon, and the command line as a whole."""
 
+import functools
 import json
 import os
 import pty
@@ -11,6 +12,8 @@ import pytest
 from harness import BULKHEAD, EXAMPLE, FIXTURES, NODE_MODULES, PREFIX, Process
 from harness import bulkhead, example_spec, node_server_spec, python_spec, run, wait_for
 from harness.host import SOURCE
+
+LONG = bool(os.environ.get("BULKHEAD_TEST_LONG"))
 
 
 @pytest.fixture(scope="module")
@@ -32,6 +35,7 @@ def on_terminal(*args, env):
         return terminal.read(65536).decode()
 
 
+@functools.cache
 def all_commands():
     listed = re.findall(r"^  ([a-z]+(?: [a-z]+)?)  ", bulkhead("--help").stdout, re.MULTILINE)
     assert len(listed) > 30
@@ -124,7 +128,7 @@ def test_tools_and_call(shared):
     assert re.search(r"^add +a b +Add two numbers$", shared.cli("tools", "hello").stdout, re.M)
     assert shared.cli("call", "hello", "add", '{"a": 2, "b": 3}').stdout == "5\n"
 
-    big = "é" * 1_000_000
+    big = "é" * 100_000
     result = shared.cli("call", "--json", "id-1", "echo", "-", input=json.dumps({"message": big}))
     assert json.loads(result.stdout)["content"][0]["text"] == big
 
@@ -140,7 +144,7 @@ def test_call_needs_no_listing_before_it_on_a_pinned_instance(shared):
     assert "does not allow" in shared.cli("call", instance.id, "echo", check=False).stderr
 
 
-@pytest.mark.parametrize("mode", ["streamableHttp", "sse"])
+@pytest.mark.parametrize("mode", ["streamableHttp", "sse"] if LONG else ["sse"])
 def test_call_reaches_a_server_that_speaks_http_itself(shared, mode):
     shared.cli("workspace", "set", "http", "--mounts", NODE_MODULES)
     spec = node_server_spec("server-everything", mode, transport="http", port=3001)

@@ -42,11 +42,6 @@ def test_run(notes):
     assert process.stop() == 0
 
 
-def test_run_stdio(notes):
-    command = [BULKHEAD, "run", "--stdio", *run_arguments(notes), "node", SERVER, "/notes"]
-    assert write_and_read(notes, "stdio", *command) == user().pw_uid
-
-
 def test_serve(make_daemon, notes):
     daemon = make_daemon(BULKHEAD_HOST_MOUNTS=f"{NODE_MODULES},{notes}")
     mount = {"source": str(notes), "target": "/notes", "writable": True}
@@ -57,7 +52,7 @@ def test_serve(make_daemon, notes):
     assert write_and_read(notes, "http", entry["url"], token) not in (0, user().pw_uid)
 
 
-def test_node_under_a_home_directory_as_nvm_has_it(scratch, notes):
+def test_run_stdio_with_node_under_a_home_directory_as_nvm_has_it(scratch, notes):
     home = scratch / "home"
     version = home / ".nvm/versions/node/v22"
     (version / "bin").mkdir(parents=True)
@@ -72,7 +67,7 @@ def test_node_under_a_home_directory_as_nvm_has_it(scratch, notes):
     env = {"HOME": home, "PATH": f"{version}/bin:/usr/bin:/bin"}
 
     command = [BULKHEAD, "run", "--stdio", *run_arguments(notes), "node"]
-    write_and_read(notes, "stdio", *command, SERVER, "/notes", env=env)
+    assert write_and_read(notes, "stdio", *command, SERVER, "/notes", env=env) == user().pw_uid
 
     look = f"console.log(process.execPath, fs.existsSync('{home}/private')); process.stdin.resume()"
     assert run([*command, "-e", look], env=env).stdout == f"{version}/bin/node false\n"

@@ -10,8 +10,8 @@ from urllib.parse import urlsplit
 
 import pytest
 from harness import BULKHEAD, EXAMPLE, TIMEOUT, Api, McpClient, Process
-from harness import bulkhead, cgroups, free_port, give, oci, user, wait_for
-from harness.mirrors import NpmRegistry
+from harness import bulkhead, cgroups, free_port, give, oci, require_tool, user, wait_for
+from harness.mirrors import PythonIndex
 from harness.outside import PUBLIC
 
 
@@ -140,26 +140,27 @@ def test_an_imported_image_runs_with_no_daemon(runs, scratch):
 
 
 def test_a_package_stays_at_its_version_until_update(runs, outside):
-    npm = NpmRegistry()
-    npm.url = f"http://npm.test:{outside.serve(PUBLIC, npm, name='npm.test').port}"
-    env = {"BULKHEAD_NPM_REGISTRY": npm.url}
+    index = PythonIndex()
+    port = outside.serve(PUBLIC, index, name="pypi.test").port
+    env = {"BULKHEAD_PYPI_INDEX": f"http://pypi.test:{port}/simple"}
+    require_tool("uvx")
 
     def publish(version):
-        files = {"main.sh": f"#!/bin/sh\necho {version}; cat"}
-        npm.publish("tell", version, files, bin={"tell": "main.sh"})
+        files = {"tell.py": f"import sys\ndef main(): print('{version}'); sys.stdin.read()"}
+        index.publish("tell", version, files, {"tell": "tell:main"})
 
     publish("1.0.0")
-    npm.open.clear()
-    first = runs.start("--stdio", "npx", "-y", "tell", env=env)
+    index.open.clear()
+    first = runs.start("--stdio", "uvx", "tell", env=env)
     try:
         first.wait_output("Installing tell")
     finally:
-        npm.open.set()
+        index.open.set()
     assert (first.wait(TIMEOUT * 2), first.stdout()) == (0, "1.0.0\n")
 
     publish("1.1.0")
-    assert runs.stdio("npx", "-y", "tell", env=env).stdout == "1.0.0\n"
-    assert runs.stdio("--update", "npx", "-y", "tell", env=env).stdout == "1.1.0\n"
+    assert runs.stdio("uvx", "tell", env=env).stdout == "1.0.0\n"
+    assert runs.stdio("--update", "uvx", "tell", env=env).stdout == "1.1.0\n"
 
 
 def test_a_host_port_is_reached_only_when_granted(runs):
