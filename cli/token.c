@@ -134,7 +134,8 @@ const struct cli_command command_token_revoke = {
     .name = "token revoke",
     .operands = "ID",
     .summary = "End a token, and cut off its open requests",
-    .description = "Takes the id or the name that 'bulkhead token ls' shows.",
+    .description = "Takes the id or the name that 'bulkhead token ls' shows, or, without "
+                   "--workspace, the token itself.",
     .examples = "bulkhead token revoke --workspace acme laptop\n",
     .options = (const struct cli_option[]){ CLI_OPTION_WORKSPACE, { 0 } },
     .min_operands = 1,
