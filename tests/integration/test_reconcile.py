@@ -1,9 +1,6 @@
 """Following AgentArea's table in a real Postgres."""
 
-import os
-import signal
-
-from harness import Instance, example_spec, shell_spec, wait_for
+from harness import Instance, example_spec, give, shell_spec, wait_for
 from harness.agentarea import metric, new_id, wait_rounds, wait_state
 
 
@@ -32,7 +29,7 @@ def test_instances_follow_their_rows_and_others_are_left_alone(make_daemon, post
     assert ids(daemon) == {kept, changed, removed, stopped, posted, squatted, "own"}
 
     postgres.put_instance(kept, example_spec(available_tools=[{"name": "echo"}]))
-    postgres.put_instance(changed, shell_spec(environment={"V": "2"}), "ws-2")
+    postgres.put_instance(changed, shell_spec(environment={"V": "2"}, labels={"v": "2"}), "ws-2")
     postgres.put_instance(stopped, example_spec(), status="stopped")
     for instance_id in (removed, posted, squatted):
         postgres.delete_instance(instance_id)
@@ -40,6 +37,7 @@ def test_instances_follow_their_rows_and_others_are_left_alone(make_daemon, post
 
     assert wait_state(daemon, kept, "running")["sandbox"]["pid"] == pid
     assert Instance(daemon, squatted, None, None).mcp.tools() != ["sh"]
+    wait_for(lambda: "v" in wait_state(daemon, changed, "running")["labels"], "the change")
     assert Instance(daemon, changed, None, None).sh("echo $V").stdout == "2\n"
     postgres.put_instance(stopped, example_spec(), status="starting")
     wait_state(daemon, stopped, "running")
@@ -55,15 +53,9 @@ def test_a_database_that_cannot_be_read_deletes_nothing_and_stalls_nothing(make_
     )
     wait_state(daemon, instance_id, "running")
 
-    frozen = postgres.process.cgroup.pids()
-    for pid in frozen:
-        os.kill(pid, signal.SIGSTOP)
-    try:
+    with postgres.frozen():
         daemon.reload()
         daemon.create(id="meanwhile")
-    finally:
-        for pid in frozen:
-            os.kill(pid, signal.SIGCONT)
 
     postgres.sql("ALTER TABLE mcp_server_instances RENAME TO away; DELETE FROM away;")
     wait_rounds(daemon, "reconciliation_failures_total")
@@ -129,3 +121,49 @@ def test_skip_instance_sync_still_finds_the_workspace(make_daemon, postgres, red
     redis.created(announced, example_spec())
     assert wait_state(daemon, announced, "running")["workspace_id"] == "ws-1"
     assert ids(daemon) == {announced}
+
+
+def test_an_event_that_waits_for_postgres_does_not_undo_a_deletion(make_daemon, postgres, redis):
+    daemon = make_daemon(DATABASE_URL=postgres.url, REDIS_URL=redis.url)
+    posted, unknown, container, kept = events = [new_id() for _ in range(4)]
+    with postgres.frozen():
+        for instance_id in events:
+            redis.created(instance_id, example_spec())
+        wait_for(lambda: metric(daemon, "events_received_total") == len(events))
+        daemon.create(id=posted).delete()
+        daemon.create(id=container)
+        daemon.api.delete(f"/containers/{container}", expect=200)
+        daemon.api.delete(f"/instances/{unknown}")
+        stranger = daemon.api.post("/tokens", {"workspace_id": "other", "role": "manage"}).json
+        daemon.api.with_token(stranger["token"]).delete(f"/instances/{kept}", expect=404)
+    wait_state(daemon, kept, "running")
+    assert ids(daemon) == {kept}
+
+
+def test_an_event_does_not_change_another_workspaces_instance(make_daemon, postgres, redis):
+    daemon = make_daemon(DATABASE_URL=postgres.url, REDIS_URL=redis.url, SKIP_INSTANCE_SYNC="true")
+    events = redis.subscribe()
+    foreign, own = (daemon.create(id=new_id(), workspace=name) for name in ("elsewhere", "ws-1"))
+    for instance in (foreign, own):
+        postgres.put_instance(instance.id, shell_spec())
+        redis.created(instance.id, shell_spec())
+    wait_for(lambda: own.get()["name"] == f"Server {own.id}", "the change")
+    assert foreign.get()["name"] == foreign.id and "echo" in foreign.mcp.tools()
+    events.until(foreign.id, "error")
+    assert "exists" in events.last_error()
+
+
+def test_the_databases_certificate_is_checked(make_daemon, postgres, authority):
+    for source, name in zip(authority.localhost, ("server.crt", "server.key")):
+        (postgres.data / name).write_bytes(source.read_bytes())
+        give(postgres.data / name).chmod(0o600)
+    postgres.sql("ALTER SYSTEM SET ssl = on; SELECT pg_reload_conf();")
+    instance_id = new_id()
+    postgres.put_instance(instance_id, example_spec())
+    url = f"{postgres.url}?sslmode=verify-full&sslrootcert="
+
+    stranger, _ = authority.issue("stranger", "IP:127.0.0.1", signed=False)
+    doubting = make_daemon(DATABASE_URL=f"{url}{stranger}", BULKHEAD_RECONCILE_INTERVAL="100ms")
+    doubting.wait_log("certificate verify failed")
+    assert ids(doubting) == set()
+    wait_state(make_daemon(DATABASE_URL=f"{url}{authority.path}"), instance_id, "running")

@@ -1,6 +1,8 @@
 """AgentArea's side of the contract: a real Redis and Postgres, and its events."""
 
+import contextlib
 import json
+import os
 import shutil
 import signal
 import socket
@@ -177,6 +179,19 @@ class Postgres:
     def stop(self):
         self.process.stop(signal.SIGINT)
         self.process.close()
+
+    @contextlib.contextmanager
+    def frozen(self):
+        def send(number):
+            for pid in self.process.cgroup.pids():
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, number)
+
+        send(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            send(signal.SIGCONT)
 
     def close(self):
         self.stop()
