@@ -48,23 +48,26 @@ def site(make_module_daemon, postgres_cluster):
 
 
 @pytest.mark.parametrize("kind, tool", [("command", "echo"), ("docker", "control")])
-@pytest.mark.parametrize("envelope", [faststream_json, cloud_event, faststream_binary])
-def test_from_created_to_a_call_through_traefik_to_deleted(site, postgres, envelope, kind, tool):
+def test_from_created_to_a_call_through_traefik_to_deleted(site, postgres, kind, tool):
     processes, networks = set(site.pids()), network_namespaces(site)
-    events, instance_id = site.redis.subscribe(), new_id()
-    postgres.put_instance(instance_id, site.specs[kind], "ws-42", "created")
-    site.redis.created(instance_id, site.specs[kind], envelope)
-    assert events.until(instance_id, "running") == ["validating", "starting", "running"]
-    assert wait_state(site, instance_id, "running")["labels"]["workspace_id"] == "ws-42"
+    envelopes = {new_id(): e for e in (faststream_json, cloud_event, faststream_binary)}
+    events, urls = site.redis.subscribe(), []
+    for instance_id, envelope in envelopes.items():
+        postgres.put_instance(instance_id, site.specs[kind], "ws-42", "created")
+        site.redis.created(instance_id, site.specs[kind], envelope)
+        assert events.until(instance_id, "running") == ["validating", "starting", "running"]
+        assert wait_state(site, instance_id, "running")["labels"]["workspace_id"] == "ws-42"
+        urls.append(f"http://127.0.0.1:{site.gateway.port}{events.seen[-1]['url']}/mcp")
     assert network_namespaces(site) > networks
 
-    url = f"http://127.0.0.1:{site.gateway.port}{events.seen[-1]['url']}/mcp"
     client = [require_tool("node"), FIXTURES / "call_tool.mjs"]
-    assert "hi!" in run([*client, url, tool, '{"message": "hi!"}']).stdout
+    said = run([*client, tool, '{"message": "hi!"}', *urls]).stdout.splitlines()
+    assert ["hi!" in line for line in said] == [True] * len(envelopes)
 
-    site.redis.deleted(instance_id, envelope)
-    wait_state(site, instance_id, None)
-    assert site.gateway.get(f"/mcp/{instance_id}/mcp").status == 404
+    for instance_id, envelope in envelopes.items():
+        site.redis.deleted(instance_id, envelope)
+        wait_state(site, instance_id, None)
+        assert site.gateway.get(f"/mcp/{instance_id}/mcp").status == 404
     wait_for(lambda: set(site.pids()) <= processes, "the sandbox to go")
     wait_for(lambda: network_namespaces(site) <= networks, "the network to go")
 

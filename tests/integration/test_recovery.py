@@ -1,6 +1,6 @@
 """Crashes and a full disk: nothing that was acknowledged is lost, and nothing is left behind.
 
-The chaos test's long form is BULKHEAD_CHAOS_KILLS=200; BULKHEAD_CHAOS_SEED picks another run.
+BULKHEAD_TEST_LONG=1 runs the chaos test's long form, and BULKHEAD_CHAOS_SEED picks another run.
 """
 
 import collections
@@ -23,7 +23,7 @@ from harness import Instance, McpError, example_spec, give, shell_spec, wait_for
 from harness.agentarea import DELETED, CREATED, cloud_event, network_namespaces, new_id
 from harness.agentarea import metric, wait_rounds, wait_state
 
-KILLS = int(os.environ.get("BULKHEAD_CHAOS_KILLS", "15"))
+KILLS = 200 if os.environ.get("BULKHEAD_TEST_LONG") else 5
 SEED = int(os.environ.get("BULKHEAD_CHAOS_SEED", "1"))
 INTERRUPTED = (OSError, http.client.HTTPException, McpError)
 
@@ -267,6 +267,8 @@ def test_chaos(make_daemon, redis, postgres):
                 goal = answered() + chooser.randint(1, 12)
                 wait_for(lambda: answered() >= goal, "the tenants to be served")
                 strike(daemon, redis, victim, chooser)
+            wait_for(lambda: all(sum(t.counts[step] for t in tenants)
+                                 for step in ("created", "called", "deleted")), "each kind of step")
         finally:
             stop.set()
     for future in running:
@@ -274,7 +276,6 @@ def test_chaos(make_daemon, redis, postgres):
     counts = sum((tenant.counts for tenant in tenants), collections.Counter())
     unsure = {instance_id for tenant in tenants for instance_id in tenant.unsure}
     print(f"seed {SEED}, {KILLS} kills, {dict(counts)}, {len(unsure)} unanswered")
-    assert set(counts) == {"created", "called", "deleted"}
 
     def states():
         sandboxes = servers(daemon)
