@@ -6,11 +6,8 @@ from pathlib import Path
 
 import jsonschema
 import pytest
-import yaml
 
-from harness import Api, example_spec, require_tool, run, shell_spec, wait_for
-from harness.agentarea import metric
-from harness.host import SOURCE
+from harness import Api, example_spec
 
 OPENAPI_SCHEMA = Path("/usr/share/openapi-specification/schemas/v3.0/schema.json")
 
@@ -183,39 +180,3 @@ def test_the_owner_is_let_in_and_answered_as_described(daemon):
         if "application/json" in content:
             schema = {**content["application/json"]["schema"], "components": components}
             jsonschema.Draft4Validator(schema).validate(json.loads(text))
-
-
-def test_metrics_count_what_happened_and_pass_promtool(make_daemon, redis):
-    daemon = make_daemon(REDIS_URL=redis.url)
-    instance = daemon.create(shell_spec(), workspace='a"\\b')
-    label = '{workspace="a\\"\\\\b"}'
-    instance.sh("true")
-    calls = metric(daemon, "calls_total" + label)
-    instance.sh("i=0; while [ $i -lt 20000 ]; do i=$((i + 1)); done")
-    assert metric(daemon, "calls_total" + label) == calls + 1
-    assert metric(daemon, "call_duration_seconds_count") == calls + 1
-    cpu = metric(daemon, "workspace_cpu_seconds_total" + label)
-    assert cpu > 0
-
-    instance.mcp.post({"jsonrpc": "2.0", "id": 99, "method": "tools/call",
-                       "params": {"name": "sh", "arguments": {"script": "kill -9 $PPID"}}})
-    wait_for(lambda: metric(daemon, "launches_total" + label) == 2, "the second launch")
-    assert metric(daemon, "restarts_total" + label) == 1
-    assert metric(daemon, "call_errors_total" + label) == 1
-    assert metric(daemon, "workspace_cpu_seconds_total" + label) >= cpu
-    assert metric(daemon, 'launch_duration_seconds_bucket{le="+Inf"}') == 2
-    assert metric(daemon, "instances" + label[:-1] + ',state="running"}') == 1
-    assert metric(daemon, "pool_hits_total") + metric(daemon, "pool_misses_total") == 2
-    Api(daemon.port).get("/metrics", expect=401)
-    assert metric(daemon, "auth_failures_total") == 1
-
-    promtool, text = require_tool("promtool"), daemon.api.get("/metrics").text
-    run([promtool, "check", "metrics"], input=text)
-    rules = SOURCE / "examples/alerts.yml"
-    run([promtool, "check", "rules", rules], root=True)
-    (group,) = yaml.safe_load(rules.read_text())["groups"]
-    expressions = " ".join(rule["expr"] for rule in group["rules"])
-    families = set(re.findall(r"^# TYPE (\w+)", text, re.M))
-    assert {n.removesuffix("_bucket") for n in re.findall(r"bulkhead_\w+", expressions)} <= families
-    manual = (SOURCE / "docs/api.md").read_text()
-    assert [name for name in families if f"`{name.removeprefix('bulkhead_')}`" not in manual] == []

@@ -1,0 +1,84 @@
+"""GET /metrics and the example alert rules. OOM kills are counted in vm/test_limits.py."""
+
+import re
+
+import yaml
+
+from harness import Api, example_spec, require_tool, run, shell_spec, wait_for
+from harness.agentarea import metric, wait_state
+from harness.host import SOURCE
+from harness.images import pulled, refused_pull
+from harness.oci import runnable
+from harness.outside import PRIVATE, PUBLIC, greet
+
+
+def test_metrics_count_what_happened_and_pass_promtool(make_daemon, redis):
+    daemon = make_daemon(REDIS_URL=redis.url)
+    instance = daemon.create(shell_spec(), workspace='a"\\b')
+    label = '{workspace="a\\"\\\\b"}'
+    instance.sh("true")
+    calls = metric(daemon, "calls_total" + label)
+    instance.sh("i=0; while [ $i -lt 20000 ]; do i=$((i + 1)); done")
+    assert metric(daemon, "calls_total" + label) == calls + 1
+    assert metric(daemon, "call_duration_seconds_count") == calls + 1
+    cpu = metric(daemon, "workspace_cpu_seconds_total" + label)
+    assert cpu > 0
+
+    instance.mcp.post({"jsonrpc": "2.0", "id": 99, "method": "tools/call",
+                       "params": {"name": "sh", "arguments": {"script": "kill -9 $PPID"}}})
+    wait_for(lambda: metric(daemon, "launches_total" + label) == 2, "the second launch")
+    assert metric(daemon, "restarts_total" + label) == 1
+    assert metric(daemon, "call_errors_total" + label) == 1
+    assert metric(daemon, "workspace_cpu_seconds_total" + label) >= cpu
+    assert metric(daemon, 'launch_duration_seconds_bucket{le="+Inf"}') == 2
+    assert metric(daemon, "instances" + label[:-1] + ',state="running"}') == 1
+    assert metric(daemon, "pool_hits_total") + metric(daemon, "pool_misses_total") == 2
+    Api(daemon.port).get("/metrics", expect=401)
+    assert metric(daemon, "auth_failures_total") == 1
+
+    promtool, text = require_tool("promtool"), daemon.api.get("/metrics").text
+    run([promtool, "check", "metrics"], input=text)
+    rules = SOURCE / "examples/alerts.yml"
+    run([promtool, "check", "rules", rules], root=True)
+    (group,) = yaml.safe_load(rules.read_text())["groups"]
+    expressions = " ".join(rule["expr"] for rule in group["rules"])
+    families = set(re.findall(r"^# TYPE (\w+)", text, re.M))
+    assert {n.removesuffix("_bucket") for n in re.findall(r"bulkhead_\w+", expressions)} <= families
+    manual = (SOURCE / "docs/api.md").read_text()
+    assert [name for name in families if f"`{name.removeprefix('bulkhead_')}`" not in manual] == []
+
+
+def test_egress_is_counted(outside, dial, make_daemon):
+    allowed, denied = (outside.serve(address, greet("mock")).port for address in (PUBLIC, PRIVATE))
+    daemon = make_daemon(BULKHEAD_HOST_MOUNTS=dial.directory)
+    instance = daemon.create(dial.spec(), workspace="w")
+    dial.many(instance, [(PUBLIC, allowed), (PUBLIC, allowed), (PRIVATE, denied)])
+    wait_for(lambda: metric(daemon, 'egress_denials_total{workspace="w"}') == 1, "the denial")
+    assert metric(daemon, 'egress_connections_total{workspace="w"}') == 2
+
+
+def test_pulls_sleep_and_throttling_are_counted(make_daemon, make_mock, authority):
+    registry = make_mock()
+    daemon = make_daemon(BULKHEAD_REGISTRY_CA=authority.path, BULKHEAD_REGISTRIES=registry.host,
+                         BULKHEAD_WORKSPACE_CONNECTIONS=2)
+    reference = registry.push("app", runnable())
+    pulled(daemon, reference)
+    for _ in range(2):
+        refused_pull(daemon, reference + "0")
+    assert (metric(daemon, "pulls_total"), metric(daemon, "pull_failures_total")) == (1, 2)
+    assert metric(daemon, "pull_duration_seconds_count") == 3
+
+    instance = daemon.create(example_spec(idle_timeout="200ms"), workspace="w")
+    wait_state(daemon, instance.id, "sleeping")
+    assert metric(daemon, 'sleeps_total{workspace="w"}') == 1
+    assert metric(daemon, 'wakes_total{workspace="w"}') == 0
+    assert metric(daemon, 'instances{workspace="w",state="sleeping"}') == 1
+    instance.mcp.text("echo", {"message": "awake"})
+    assert metric(daemon, 'wakes_total{workspace="w"}') == 1
+
+    token = daemon.api.post("/tokens", {"workspace_id": "busy", "role": "manage"}).json["token"]
+    tenant = daemon.api.with_token(token)
+    with tenant.open("GET", "/events"), tenant.open("GET", "/events"):
+        tenant.get("/instances", expect=429)
+    assert metric(daemon, 'throttled_requests_total{workspace="busy"}') == 1
+    assert metric(daemon, 'throttled_requests_total{workspace="w"}') == 0
