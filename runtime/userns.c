@@ -168,7 +168,8 @@ static int mapper_finish(struct mapper *mapper, struct error *err)
     if (status != 0)
         return error_say(err, EPERM,
                          "%s failed (%s); it must be setuid root, and run with the account's own "
-                         "group and without no_new_privs (systemd's NoNewPrivileges)",
+                         "group and without no_new_privs (systemd's NoNewPrivileges, which "
+                         "ProtectKernelTunables, SystemCallFilter and others imply)",
                          mapper->program, str_trim(output));
     return 0;
 }
