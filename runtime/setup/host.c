@@ -39,7 +39,7 @@ static const char *const base_paths[] = {
     "/etc/ssl/openssl.cnf",
 };
 
-static const char *const base_directories[] = { "/etc", "/run", "/var/tmp" };
+static const char *const base_directories[] = { "/run", "/var", "/var/tmp" };
 
 static bool leads_into_usr(const char *link)
 {
@@ -60,9 +60,8 @@ static int add_base_path(struct root *root, const char *path, struct error *err)
     AUTO_CLOSE int source_fd = open(path, O_PATH | O_CLOEXEC);
     if (source_fd < 0 || fstat(source_fd, &st) < 0)
         return 0;
-    AUTO_CLOSE int point = root_make(root->top_fd, path, S_ISDIR(st.st_mode), err);
-    if (point < 0)
-        return point;
+    if (root_add_point(root, path, S_ISDIR(st.st_mode), err) < 0)
+        return error_code(err);
     return root_add(root, mount_clone(source_fd, MOUNT_READ_ONLY, err), path, err);
 }
 
@@ -80,11 +79,9 @@ static int add_base_pattern(struct root *root, const char *pattern, struct error
 
 int host_add_base(struct root *root, struct error *err)
 {
-    for (size_t i = 0; i < ARRAY_LEN(base_directories); i++) {
-        AUTO_CLOSE int fd = root_make(root->top_fd, base_directories[i], true, err);
-        if (fd < 0)
-            return fd;
-    }
+    for (size_t i = 0; i < ARRAY_LEN(base_directories); i++)
+        if (root_add_point(root, base_directories[i], true, err) < 0)
+            return error_code(err);
     for (size_t i = 0; i < ARRAY_LEN(base_paths); i++) {
         const char *path = base_paths[i];
         if ((strchr(path, '*') ? add_base_pattern : add_base_path)(root, path, err) < 0)

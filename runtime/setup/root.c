@@ -54,6 +54,16 @@ int root_add(struct root *root, int mount_fd, const char *target, struct error *
     return 0;
 }
 
+int root_add_point(const struct root *root, const char *path, bool directory, struct error *err)
+{
+    /* Most have their parent already, and so take one call. */
+    if ((directory ? mkdirat(root->top_fd, path + 1, 0755)
+                   : mknodat(root->top_fd, path + 1, S_IFREG | 0644, 0)) == 0)
+        return 0;
+    AUTO_CLOSE int fd = root_make(root->top_fd, path, directory, err);
+    return fd < 0 ? fd : 0;
+}
+
 static size_t depth_of(const char *path)
 {
     size_t depth = 0;
@@ -201,7 +211,12 @@ static void offer_default(const struct root *root, const char *path, bool direct
 /* The queue holds the configured mounts, and nothing else yet. */
 static int make_layers(struct root *root, struct error *err)
 {
-    static const char *const points[] = { "/dev", "/proc", "/tmp", SYS_CGROUP, SYS_CPU };
+    static const char *const points[] = {
+        "/dev",     "/etc",         "/proc",
+        "/tmp",     "/sys",         "/sys/fs",
+        SYS_CGROUP, "/sys/devices", "/sys/devices/system",
+        SYS_CPU,
+    };
     const struct sandbox_config *config = root->config;
     size_t mount_count = root->attachment_count;
     uid_t id = root->setup->id;
@@ -212,11 +227,9 @@ static int make_layers(struct root *root, struct error *err)
     if (root_act_as_workspace(root, true, err) < 0)
         return error_code(err);
 
-    for (size_t i = 0; i < ARRAY_LEN(points); i++) {
-        AUTO_CLOSE int fd = root_make(root->top_fd, points[i], true, err);
-        if (fd < 0)
-            return fd;
-    }
+    for (size_t i = 0; i < ARRAY_LEN(points); i++)
+        if (root_add_point(root, points[i], true, err) < 0)
+            return error_code(err);
     if ((config->host_base && host_add_base(root, err) < 0) || etc_generate(root, err) < 0)
         return error_code(err);
 

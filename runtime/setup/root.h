@@ -42,6 +42,10 @@ MUST_USE int root_act_as_workspace(const struct root *root, bool workspace, stru
 /* Queues a detached mount. Takes the fd over, and passes on its error if it is negative. */
 MUST_USE int root_add(struct root *root, int mount_fd, const char *target, struct error *err);
 
+/* Creates a mount point in the launch's layer. The path is ours, and never a tenant's. */
+MUST_USE int root_add_point(const struct root *root, const char *path, bool directory,
+                            struct error *err);
+
 /* overlay.c: mounts the overlay on the stage, and sets root->fd. */
 MUST_USE int overlay_mount(struct root *root, struct error *err);
 
