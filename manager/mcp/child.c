@@ -58,8 +58,8 @@ static void on_line(struct wire *wire, const char *text, size_t len)
         return;
 
     char why[WHY_SIZE];
-    struct scan_skim skim = { 0 };
-    scan_skim(&skim, text, len);
+    struct skim skim = { 0 };
+    skim_feed(&skim, text, len);
     if (skim.has_outcome) {
         if (r == -ELOOP)
             snprintf(why, sizeof(why), "the server's answer nests deeper than %u (%s)", max_depth,
@@ -72,7 +72,7 @@ static void on_line(struct wire *wire, const char *text, size_t len)
     child_log(child, text, len);
 }
 
-static void on_too_long(struct wire *wire, const struct scan_skim *skim)
+static void on_too_long(struct wire *wire, const struct skim *skim)
 {
     struct child *child = child_of(wire);
     char limit[UNITS_TEXT_SIZE], why[WHY_SIZE];

@@ -181,7 +181,7 @@ void relay_message(struct child *child, const struct rpc_message *message)
         answer_for_clients(child, message);
 }
 
-bool relay_fault(struct child *child, const struct scan_skim *skim, const char *why)
+bool relay_fault(struct child *child, const struct skim *skim, const char *why)
 {
     struct digits digits;
     struct span id = span_of_number(skim->id, &digits);

@@ -72,16 +72,3 @@ char *scan_string_dup(struct span value);
 /* Reads a number whose value is a whole one of at most 18 digits; `42.0` is 42. */
 bool scan_integer(struct span value, int64_t *ret_number);
 bool scan_is_true(struct span value);
-
-/* Finds the top-level "id" of a message that is too long or too broken for scan_document(), so
- * that its caller can be told. Start from a zeroed struct and feed the message in pieces. */
-struct scan_skim {
-    int64_t id; /* 0 unless it is a positive integer */
-    bool has_method, has_outcome; /* it has "method"; it has "result" or "error" */
-    /* private */
-    size_t depth;
-    char key[8];
-    uint8_t key_len;
-    bool in_string, escaped, in_id;
-};
-void scan_skim(struct scan_skim *skim, const char *text, size_t len);

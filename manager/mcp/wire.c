@@ -27,12 +27,12 @@ static void keep_piece(struct wire *wire, const char *text, size_t len)
     /* The one byte more is for the CR of a line that ends in CRLF. */
     if (!wire->skimming && wire->partial.len + len > wire->group->max_line_bytes + 1) {
         wire->skimming = true;
-        wire->skim = (struct scan_skim){ 0 };
-        scan_skim(&wire->skim, buf_str(&wire->partial), wire->partial.len);
+        wire->skim = (struct skim){ 0 };
+        skim_feed(&wire->skim, buf_str(&wire->partial), wire->partial.len);
         buf_recycle(&wire->partial);
     }
     if (wire->skimming)
-        scan_skim(&wire->skim, text, len);
+        skim_feed(&wire->skim, text, len);
     else
         buf_add(&wire->partial, text, len);
 }
@@ -45,8 +45,8 @@ static void deliver(struct wire *wire, const char *text, size_t len)
         wire->hooks->line(wire, text, len);
         return;
     }
-    struct scan_skim skim = { 0 };
-    scan_skim(&skim, text, len);
+    struct skim skim = { 0 };
+    skim_feed(&skim, text, len);
     wire->hooks->too_long(wire, &skim);
 }
 

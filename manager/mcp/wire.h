@@ -3,7 +3,7 @@
 #pragma once
 
 #include "base/buf.h"
-#include "manager/mcp/scan.h"
+#include "manager/mcp/skim.h"
 
 struct event_base;
 struct wire;
@@ -14,7 +14,7 @@ struct wire_hooks {
     /* A line without its end. The text is valid only during the call. */
     void (*line)(struct wire *wire, const char *text, size_t len);
     /* A line went past the limit and was dropped; this is what could be told of it. */
-    void (*too_long)(struct wire *wire, const struct scan_skim *skim);
+    void (*too_long)(struct wire *wire, const struct skim *skim);
     /* The server closed a pipe, or memory ran out. The wire is closed. */
     void (*broken)(struct wire *wire);
 };
@@ -38,7 +38,7 @@ struct wire {
     bool paused;
     LIST_ENTRY(wire) paused_link;
     bool skimming;
-    struct scan_skim skim;
+    struct skim skim;
     struct buf output;
     size_t output_sent;
     bool flush_due, closed_unread;

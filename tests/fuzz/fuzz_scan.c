@@ -2,6 +2,7 @@
  * JSON again, under the id that it was given. */
 #include "base/str.h"
 #include "manager/mcp/mirror.h"
+#include "manager/mcp/skim.h"
 #include "manager/mcp/translate.h"
 #include "tests/fuzz/fuzz.h"
 
@@ -76,16 +77,16 @@ static void rewrite_response(struct buf *out, const struct rpc_message *response
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
     const char *text = (const char *)data, *problem;
-    struct scan_skim whole = { 0 }, halves = { 0 };
+    struct skim whole = { 0 }, halves = { 0 };
     AUTO_BUF struct buf out = { 0 };
     struct rpc_message message;
     struct span value;
 
     if (size == 0)
         return 0;
-    scan_skim(&whole, text, size);
-    scan_skim(&halves, text, size / 2);
-    scan_skim(&halves, text + size / 2, size - size / 2);
+    skim_feed(&whole, text, size);
+    skim_feed(&halves, text, size / 2);
+    skim_feed(&halves, text + size / 2, size - size / 2);
     REQUIRE(whole.id == halves.id && whole.has_outcome == halves.has_outcome);
 
     if (scan_document(text, size, MAX_DEPTH, &value) < 0)

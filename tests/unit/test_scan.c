@@ -1,5 +1,6 @@
 #include "manager/mcp/emit.h"
 #include "manager/mcp/rpc.h"
+#include "manager/mcp/skim.h"
 #include "tests/unit/support.h"
 
 static struct span span_of(const char *text)
@@ -115,9 +116,9 @@ static void test_skimming_finds_the_outer_id_in_any_pieces(UNUSED void **state)
         "{\"result\":{\"id\":1,\"t\":\"\\\",\\\"id\\\":2 and more\"},\"id\" : 345}";
 
     for (size_t cut = 0; cut < sizeof(text); cut++) {
-        struct scan_skim skim = { 0 };
-        scan_skim(&skim, text, cut);
-        scan_skim(&skim, text + cut, sizeof(text) - 1 - cut);
+        struct skim skim = { 0 };
+        skim_feed(&skim, text, cut);
+        skim_feed(&skim, text + cut, sizeof(text) - 1 - cut);
         assert_int_equal(skim.id, 345);
         assert_true(skim.has_outcome && !skim.has_method);
     }
