@@ -50,6 +50,7 @@ static void on_tick(UNUSED evutil_socket_t fd, UNUSED short what, void *arg)
     exchange_tick(bridge, now_ms);
     replay_tick(bridge, now_ms);
     pool_tick(bridge, now_ms);
+    records_flush(bridge);
 }
 
 void bridge_kick(struct bridge *bridge)
@@ -158,6 +159,8 @@ void bridge_free(struct bridge *bridge)
     struct session *session, *next_session;
     struct lane *lane, *next_lane;
 
+    if (bridge->instance->manager->exiting)
+        records_flush(bridge);
     release_children(bridge, why);
     TAILQ_FOREACH_SAFE(session, &bridge->sessions, link, next_session)
         session_free(session, why);

@@ -272,6 +272,9 @@ void records_put(struct bridge *bridge, const char *name, const struct buf *body
 void records_delete(struct bridge *bridge, const char *name);
 void records_save_server(struct bridge *bridge);
 void records_save_session(struct session *session);
+/* For what a client can change at will: past a rate, the saving is left to records_flush(). */
+void records_note_change(struct session *session);
+void records_flush(struct bridge *bridge);
 void records_delete_session(struct session *session);
 void records_save_lane(struct lane *lane);
 /* Answers 202 once all that was saved so far would survive a crash. */

@@ -16,6 +16,7 @@
 #include <inttypes.h>
 
 #define NAME_SIZE 64
+#define PROMPT_SAVES_PER_TICK 16
 
 /* The records that no bridge has claimed yet: by instance key, a list of name, body, name, ... */
 struct mcp {
@@ -209,6 +210,7 @@ void records_save_session(struct session *session)
     if (!session->version[0])
         return;
     session->saved_at_ms = session->used_at_ms;
+    session->changed = false;
     buf_addf(&body, "{\"used_at\":%" PRIu64, session->used_at_ms);
     emit_text(&body, "caller", session->caller);
     emit_text(&body, "version", session->version);
@@ -228,6 +230,27 @@ void records_save_session(struct session *session)
 
     name_session(session, name);
     records_put(session->bridge, name, &body);
+}
+
+/* A small request can cause a large record, and all workspaces share the store's queue. */
+void records_note_change(struct session *session)
+{
+    if (++session->bridge->changes <= PROMPT_SAVES_PER_TICK)
+        records_save_session(session);
+    else
+        session->changed = true;
+    bridge_arm_tick(session->bridge, TICK_MS);
+}
+
+void records_flush(struct bridge *bridge)
+{
+    struct session *session;
+
+    if (bridge->changes > PROMPT_SAVES_PER_TICK)
+        TAILQ_FOREACH(session, &bridge->sessions, link)
+            if (session->changed)
+                records_save_session(session);
+    bridge->changes = 0;
 }
 
 void records_delete_session(struct session *session)

@@ -6,7 +6,7 @@ static void note_subscription(struct call *call)
 
     call_parse(call, &request);
     if (notice_subscribe(call->session, request.uri, true) == 0)
-        records_save_session(call->session);
+        records_note_change(call->session);
 }
 
 /* What a successful result leaves behind in the bridge. */

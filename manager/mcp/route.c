@@ -48,7 +48,7 @@ static void subscribe_here(struct call *call, const struct rpc_message *request)
         call_fail(call, 200, RPC_INVALID_PARAMS,
                   "no URI, a URI over 4 KiB, or too many subscriptions");
     } else {
-        records_save_session(call->session);
+        records_note_change(call->session);
         call_succeed(call, EMPTY_RESULT);
     }
 }
@@ -192,7 +192,7 @@ static bool set_log_level(struct call *call, const struct rpc_message *request)
         return true;
     }
     call->session->log_level = level;
-    records_save_session(call->session);
+    records_note_change(call->session);
     if (lane_is_direct(call->lane))
         return false;
     call_succeed(call, EMPTY_RESULT);
@@ -214,7 +214,7 @@ static bool answer_legacy(struct call *call, const struct rpc_message *request)
         call_fail(call, 400, RPC_INVALID_REQUEST, "send initialize first");
     } else if (call->method == RPC_UNSUBSCRIBE) {
         notice_unsubscribe(session, request->uri);
-        records_save_session(session);
+        records_note_change(session);
         call_succeed(call, EMPTY_RESULT);
     } else {
         return call->method == RPC_SET_LEVEL && set_log_level(call, request);

@@ -128,10 +128,14 @@ void session_welcome(struct session *session, struct call *call, struct span res
         call_fail(call, 503, RPC_INTERNAL_ERROR, "out of memory");
         return;
     }
+    bool repeated = session->version[0];
     /* A server that names no revision is taken to speak the one that needs no header. */
     if (scan_string_copy(version, session->version, sizeof(session->version)) <= 0)
         str_copy(session->version, sizeof(session->version), "2025-03-26");
-    records_save_session(session);
+    if (repeated)
+        records_note_change(session);
+    else
+        records_save_session(session);
     call_succeed(call, result);
 }
 

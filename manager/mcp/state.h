@@ -76,6 +76,8 @@ struct bridge {
 
     uint64_t health_deadline_ms; /* 0 unless a check is under way */
 
+    unsigned changes; /* to sessions, since the last tick */
+
     struct event *work, *tick;
     unsigned tick_ms; /* 0 unless it is armed */
     struct {
@@ -175,6 +177,7 @@ struct session {
     TAILQ_HEAD(, ask) asks;
     size_t ask_count, calls;
     uint64_t used_at_ms, saved_at_ms; /* wall clock */
+    bool changed;                     /* since it was saved */
     TAILQ_ENTRY(session) link;
 };
 

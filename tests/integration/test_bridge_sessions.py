@@ -1,13 +1,16 @@
 """A session is a record with a replaceable process: readiness, eviction, crashes, reload, sleep."""
 
 import os
+import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
 from harness import McpError, wait_for
 from harness.bridge import (
+    META,
     Modern,
     Session,
     SseSession,
@@ -284,3 +287,22 @@ def test_a_woken_server_is_held_to_the_revision_that_the_cache_told(daemon):
     wait_asleep(instance)
     newer = Session(instance)
     assert newer.seen("initialize")[0]["params"]["protocolVersion"] == newer.version
+
+
+def test_many_small_changes_cost_few_writes_and_the_last_is_kept(daemon):
+    instance = daemon.create(puppet_spec("modern"))
+    session = Session(instance, {"experimental": {"filler": "x" * 60_000}})
+    [manager] = daemon.pids("manager")
+
+    def written():
+        return int(re.search(r"wchar: (\d+)", Path(f"/proc/{manager}/io").read_text())[1])
+
+    before = written()
+    for level in ("debug", "info", "debug", "error"):
+        session.post([rpc("logging/setLevel", {"level": level}, n) for n in range(256)], expect=200)
+    # Its 202 waits for all that was saved so far.
+    session.post(rpc("notifications/initialized"), expect=202)
+    assert written() - before < 256 * 60_000
+
+    daemon.reload()
+    assert session.use("meta")[META + "logLevel"] == "error"
