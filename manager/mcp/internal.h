@@ -214,8 +214,8 @@ void ask_forget(struct session *session, const struct call *call);
 
 /* notice.c: subscriptions, listen streams and change notices */
 
-#define SESSION_MAX_URIS 256
-#define URI_MAX_BYTES 4096
+#define SUBSCRIPTION_REFUSED \
+    "a subscription needs a URI of at most 4 KiB, and room: unsubscribe from others first"
 /* -E2BIG past a limit. `told` says that the lane's process already knows. */
 MUST_USE int notice_subscribe(struct session *session, struct span uri, bool told);
 void notice_unsubscribe(struct session *session, struct span uri);

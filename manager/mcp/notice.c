@@ -5,7 +5,11 @@
  * Either way it stays open while the process behind it is replaced or asleep. */
 #include "manager/mcp/internal.h"
 
+#define URI_MAX_BYTES (4 * KIB)
+#define FOLLOWER_MAX_URIS 256
+#define FOLLOWER_MAX_BYTES (64 * KIB)
 #define LANE_MAX_URIS 1024
+#define LANE_MAX_BYTES (256 * KIB)
 #define NO_SPAN ((struct span){ 0 })
 
 struct subscription {
@@ -84,7 +88,8 @@ static int follow(struct lane *lane, struct span uri, bool told)
         subscription->followers++;
         return 0;
     }
-    if (lane->subscription_count == LANE_MAX_URIS)
+    if (lane->subscription_count == LANE_MAX_URIS ||
+        lane->subscription_bytes + uri.len > LANE_MAX_BYTES)
         return -E2BIG;
     if (!(subscription = malloc(sizeof(*subscription) + uri.len)))
         return -ENOMEM;
@@ -92,6 +97,7 @@ static int follow(struct lane *lane, struct span uri, bool told)
     memcpy(subscription->uri, uri.data, uri.len);
     TAILQ_INSERT_TAIL(&lane->subscriptions, subscription, link);
     lane->subscription_count++;
+    lane->subscription_bytes += uri.len;
     if (!told)
         tell_legacy(lane, RPC_SUBSCRIBE, "uri", uri);
     return 1;
@@ -107,6 +113,7 @@ static bool unfollow(struct lane *lane, struct span uri)
     tell_legacy(lane, RPC_UNSUBSCRIBE, "uri", uri);
     TAILQ_REMOVE(&lane->subscriptions, subscription, link);
     lane->subscription_count--;
+    lane->subscription_bytes -= subscription->len;
     free(subscription);
     return true;
 }
@@ -126,6 +133,15 @@ static size_t index_of_uri(const struct strv *uris, struct span uri)
     return i;
 }
 
+static bool has_room(const struct strv *uris, struct span uri)
+{
+    size_t bytes = uri.len;
+
+    STRV_FOREACH(text, uris)
+        bytes += strlen(text);
+    return uri.len <= URI_MAX_BYTES && uris->len < FOLLOWER_MAX_URIS && bytes <= FOLLOWER_MAX_BYTES;
+}
+
 /* Adds the URI to a follower's list. Returns as follow() does. */
 static int add_uri(struct lane *lane, struct strv *uris, struct span uri, bool told)
 {
@@ -133,7 +149,7 @@ static int add_uri(struct lane *lane, struct strv *uris, struct span uri, bool t
         return -EINVAL;
     if (index_of_uri(uris, uri) < uris->len)
         return 0;
-    if (uri.len > URI_MAX_BYTES || uris->len == SESSION_MAX_URIS)
+    if (!has_room(uris, uri))
         return -E2BIG;
 
     int first = follow(lane, uri, told);

@@ -1,12 +1,14 @@
 #include "manager/mcp/internal.h"
 
-static void note_subscription(struct call *call)
+static int note_subscription(struct call *call)
 {
     struct rpc_message request;
 
     call_parse(call, &request);
-    if (notice_subscribe(call->session, request.uri, true) == 0)
+    int r = notice_subscribe(call->session, request.uri, true);
+    if (r == 0)
         records_note_change(call->session);
+    return r;
 }
 
 /* What a successful result leaves behind in the bridge. */
@@ -16,8 +18,6 @@ static void take_note(struct call *call, struct span result)
 
     if (call->method == RPC_TOOLS_LIST)
         catalog_observe(lane, call, result);
-    if (call->method == RPC_SUBSCRIBE)
-        note_subscription(call);
     if (call->tasked && !lane->modern)
         tasks_record(call, result);
 
@@ -39,6 +39,10 @@ static void answer(struct call *call, const struct rpc_message *response)
     if (lane->modern && call->session &&
         scan_string_is(scan_get(response->result, "resultType"), "input_required")) {
         ask_for_input(call, response->result);
+        return;
+    }
+    if (call->method == RPC_SUBSCRIBE && response->result.data && note_subscription(call) < 0) {
+        call_fail(call, 200, RPC_INVALID_PARAMS, SUBSCRIPTION_REFUSED);
         return;
     }
     if (response->result.data)

@@ -45,8 +45,7 @@ static void subscribe_here(struct call *call, const struct rpc_message *request)
     if (!(call->lane->offers & OFFERS_SUBSCRIPTIONS)) {
         refuse_method(call);
     } else if (notice_subscribe(call->session, request->uri, false) < 0) {
-        call_fail(call, 200, RPC_INVALID_PARAMS,
-                  "no URI, a URI over 4 KiB, or too many subscriptions");
+        call_fail(call, 200, RPC_INVALID_PARAMS, SUBSCRIPTION_REFUSED);
     } else {
         records_note_change(call->session);
         call_succeed(call, EMPTY_RESULT);

@@ -146,7 +146,7 @@ struct lane {
     bool several_users;
 
     TAILQ_HEAD(, subscription) subscriptions;
-    size_t subscription_count;
+    size_t subscription_count, subscription_bytes;
     int64_t watch_id, old_watch_id; /* our own `subscriptions/listen`, and the one it replaced */
 
     enum {

@@ -243,3 +243,15 @@ def test_tasks_on_a_shared_process_belong_to_their_session(create):
     token = a.seen("tools/call")[1]["params"]["_meta"]["progressToken"]
     a.use("emit", lines=[notice("progress", progressToken=token, progress=9)])
     assert b.listen().next()["params"] == {"progressToken": "b", "progress": 9}
+
+
+@pytest.mark.parametrize("era", ["legacy", "modern"])
+def test_a_subscription_that_cannot_be_kept_is_refused(create, era):
+    session = Session(create(era, sessions="shared"))
+    *kept, extra = [{"uri": f"x://{number}/" + "x" * 4000} for number in range(17)]
+    for params in kept:
+        session.request("resources/subscribe", params)
+    with pytest.raises(McpError, match="unsubscribe from others"):
+        session.request("resources/subscribe", extra)
+    session.request("resources/unsubscribe", kept[0])
+    assert session.request("resources/subscribe", extra) == {}
