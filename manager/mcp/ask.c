@@ -110,11 +110,12 @@ static void retry(struct call *call)
     }
     emit_member(&text, "requestState", span_of_buf(&call->request_state));
     buf_add_str(&text, "}}");
+    text.failed |= call->inputs.failed;
+    call_drop_input(call);
 
-    if (text.failed || call->inputs.failed) {
+    if (text.failed) {
         call_fail(call, 200, RPC_INTERNAL_ERROR, "out of memory");
     } else if (call_keep(call, span_of_buf(&text)) == 0) {
-        buf_done(&call->inputs);
         call_parse(call, &request);
         call_send(call, &request);
     }
@@ -147,12 +148,14 @@ static void send_question(struct call *call, const struct ask *ask, struct span 
 void ask_for_input(struct call *call, struct span result)
 {
     struct scan_cursor cursor = scan_enter(scan_get(result, "inputRequests"));
+    struct span state = scan_get(result, "requestState");
     size_t asked = 0;
 
     call->upstream_id = 0;
     call_move(call, &call->lane->parked);
-    if (++call->rounds > MAX_ROUNDS ||
-        span_keep(&call->request_state, scan_get(result, "requestState")) < 0) {
+    if (call_charge_input(call, state.len) < 0)
+        return;
+    if (++call->rounds > MAX_ROUNDS || span_keep(&call->request_state, state) < 0) {
         call_fail(call, 200, RPC_INTERNAL_ERROR, "the server keeps asking for input");
         return;
     }
@@ -195,7 +198,7 @@ static void take_input(struct session *session, struct ask *ask, const struct rp
                   "the client refused the server's request for input");
     else if (call->inputs.len > session->bridge->settings->max_body_bytes)
         call_fail(call, 200, RPC_INTERNAL_ERROR, "the input is larger than BULKHEAD_MAX_BODY_SIZE");
-    else if (!has_asks(call))
+    else if (call_charge_input(call, response->result.len) == 0 && !has_asks(call))
         retry(call);
 }
 

@@ -128,6 +128,7 @@ void call_free(struct call *call)
     if (call->rounds > 0)
         ask_forget(call->session, call);
     call_move(call, NULL);
+    call_drop_input(call);
     bridge->held_bytes -= call->text.len;
 
     if (exchange) {
@@ -139,8 +140,6 @@ void call_free(struct call *call)
         exchange_release(exchange);
     }
     buf_done(&call->text);
-    buf_done(&call->inputs);
-    buf_done(&call->request_state);
     free(call);
 }
 
@@ -217,6 +216,18 @@ void call_respond(struct call *call, const struct rpc_message *response, bool mo
             to_modern && is_error ? modern_http_status(rpc_error_code(response)) : 200);
 }
 
+static bool may_hold(const struct bridge *bridge, size_t bytes)
+{
+    return bytes <= HELD_BODIES * bridge->settings->max_body_bytes;
+}
+
+static int refuse_to_hold(struct call *call)
+{
+    call_fail(call, 503, RPC_INTERNAL_ERROR,
+              "too much already waits for this server; try again shortly");
+    return -ENOBUFS;
+}
+
 int call_keep(struct call *call, struct span text)
 {
     struct bridge *bridge = call->lane->bridge;
@@ -224,14 +235,29 @@ int call_keep(struct call *call, struct span text)
 
     if (text.data == call->text.data)
         return 0;
-    if (others + text.len > HELD_BODIES * bridge->settings->max_body_bytes ||
-        span_keep(&call->text, text) < 0) {
-        call_fail(call, 503, RPC_INTERNAL_ERROR,
-                  "too much already waits for this server; try again shortly");
-        return -ENOBUFS;
-    }
+    if (!may_hold(bridge, others + text.len) || span_keep(&call->text, text) < 0)
+        return refuse_to_hold(call);
     bridge->held_bytes = others + text.len;
     return 0;
+}
+
+int call_charge_input(struct call *call, size_t bytes)
+{
+    struct bridge *bridge = call->lane->bridge;
+
+    if (!may_hold(bridge, bridge->held_bytes + bytes))
+        return refuse_to_hold(call);
+    bridge->held_bytes += bytes;
+    call->input_bytes += bytes;
+    return 0;
+}
+
+void call_drop_input(struct call *call)
+{
+    call->lane->bridge->held_bytes -= call->input_bytes;
+    call->input_bytes = 0;
+    buf_done(&call->inputs);
+    buf_done(&call->request_state);
 }
 
 bool call_needs_text(const struct call *call)

@@ -106,6 +106,13 @@ static void prime(struct exchange *exchange, uint64_t seq)
     http_stream_write(exchange->req->http, event, (size_t)len);
 }
 
+static void drop_gathered(struct exchange *exchange)
+{
+    exchange->bridge->gathered_bytes -= exchange->gathered_bytes;
+    exchange->gathered_bytes = 0;
+    buf_done(&exchange->gathered);
+}
+
 void exchange_begin_stream(struct exchange *exchange)
 {
     if (exchange->streaming || !exchange->req)
@@ -123,7 +130,7 @@ void exchange_begin_stream(struct exchange *exchange)
         struct scan_cursor cursor = scan_enter(span_of_buf(&exchange->gathered));
         for (struct span answer; scan_next(&cursor, NULL, &answer);)
             write_event(exchange, answer);
-        buf_done(&exchange->gathered);
+        drop_gathered(exchange);
     }
 }
 
@@ -165,21 +172,33 @@ void exchange_send(struct exchange *exchange, struct span message, enum urgency 
         write_event(exchange, message);
 }
 
+static bool can_gather(const struct bridge *bridge, struct span response)
+{
+    return bridge->gathered_bytes + response.len <= bridge->settings->max_message_bytes;
+}
+
 static void gather(struct exchange *exchange, struct span id, struct span response)
 {
     struct buf *gathered = &exchange->gathered;
 
     buf_add_char(gathered, gathered->len == 0 ? '[' : ',');
-    if (gathered->len + response.len <= exchange->bridge->settings->max_message_bytes)
-        emit_span(gathered, response);
-    else
+    if (!can_gather(exchange->bridge, response)) {
         emit_error(gathered, id, RPC_INTERNAL_ERROR,
-                   "the batch's answers together are larger than BULKHEAD_MAX_MESSAGE_SIZE",
+                   "the answers of this instance's open batches are larger than "
+                   "BULKHEAD_MAX_MESSAGE_SIZE; send the request alone",
                    (struct span){ 0 });
+        return;
+    }
+    emit_span(gathered, response);
+    exchange->gathered_bytes += response.len;
+    exchange->bridge->gathered_bytes += response.len;
 }
 
 void exchange_answer(struct exchange *exchange, struct span id, struct span response, int status)
 {
+    if (exchange->batch && exchange->accepts_stream && !can_gather(exchange->bridge, response))
+        exchange_begin_stream(exchange);
+
     if (exchange->streaming || (!exchange->accepts_json && status == 200)) {
         exchange_send(exchange, response, URGENCY_ESSENTIAL);
     } else if (exchange->req && exchange->batch) {
@@ -231,7 +250,7 @@ void exchange_free(struct exchange *exchange)
     end_response(exchange);
     replay_forget(exchange);
     TAILQ_REMOVE(&exchange->bridge->exchanges, exchange, link);
-    buf_done(&exchange->gathered);
+    drop_gathered(exchange);
     free(exchange->request_tag);
     free(exchange);
 }

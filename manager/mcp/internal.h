@@ -102,6 +102,9 @@ void call_conclude(struct call *call, const struct rpc_message *response);
 void call_move(struct call *call, struct call_list *list);
 /* Keeps a copy of the request. On failure the call has been answered. */
 MUST_USE int call_keep(struct call *call, struct span text);
+/* Counts what is kept for its retry, and fails like call_keep(). */
+MUST_USE int call_charge_input(struct call *call, size_t bytes);
+void call_drop_input(struct call *call);
 /* Whether it must be kept once it is sent: a modern server may want it again, with input, and a
  * subscription is noted when it succeeds. */
 bool call_needs_text(const struct call *call);

@@ -66,7 +66,8 @@ struct bridge {
     TAILQ_HEAD(, replay_event) replay;
     struct lane *shared;
     size_t replay_count, replay_bytes;
-    size_t calls, listeners, held_bytes;
+    size_t calls, listeners;
+    size_t held_bytes, gathered_bytes; /* by all calls; by all batches */
     uint64_t last_used_ms;
     /* For streams and asks. It starts from the clock, so that no manager repeats one. */
     int64_t next_number;
@@ -191,7 +192,8 @@ struct exchange {
     bool cut;     /* we dropped a slow client, and the tick has yet to act on it */
     size_t holds; /* its calls, and whoever is adding more */
     struct call_list calls;
-    struct buf gathered; /* a batch's answers, as an open array */
+    struct buf gathered;   /* a batch's answers, as an open array */
+    size_t gathered_bytes; /* its part of the bridge's */
     uint64_t started_ms;
     size_t notice_backlog; /* bytes of notifications written since it became congested */
 
@@ -228,6 +230,7 @@ struct call {
     bool acknowledged;
 
     struct buf inputs, request_state; /* for the retry of a parked call */
+    size_t input_bytes;               /* what those two count for in held_bytes */
     unsigned rounds;
 
     TAILQ_ENTRY(call) link, exchange_link;

@@ -218,6 +218,24 @@ def test_a_batch_is_split_and_gathered(puppet):
     assert [answer["id"] for answer in stream.rest()] == [2]
 
 
+def test_open_batches_share_one_bound(puppet):
+    session = Session(puppet)
+    json_only = {**session.headers(), "Accept": "application/json"}
+    big = tool_call("big", 1, size=LIMIT // 2 + 1000)
+
+    def ask(batch, headers=json_only):
+        return session.api.post(session.path, batch, headers=headers, expect=200)
+
+    with ThreadPoolExecutor() as pool:
+        holding = pool.submit(ask, [big, tool_call("hold", 2, tag="late")])
+        wait_for(lambda: "late" in json.dumps(session.seen("tools/call")), "the held call")
+        assert "send the request alone" in ask([big]).json[0]["error"]["message"]
+        assert "result" in ask([big], session.headers()).messages()[0]
+        session.use("release")
+        assert all("result" in answer for answer in holding.result().json)
+    assert "result" in ask([big]).json[0]
+
+
 def test_a_broken_stream_is_resumed(puppet):
     session, stranger = Session(puppet), Session(puppet)
     stream = session.open(tool_call("hold", 5, token="t", tag="kept"))

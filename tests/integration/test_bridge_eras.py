@@ -1,5 +1,7 @@
 """The stateless revision, translation between the eras, and what a shared process keeps apart."""
 
+import json
+
 import pytest
 
 from harness import McpError, wait_for
@@ -255,3 +257,22 @@ def test_a_subscription_that_cannot_be_kept_is_refused(create, era):
         session.request("resources/subscribe", extra)
     session.request("resources/unsubscribe", kept[0])
     assert session.request("resources/subscribe", extra) == {}
+
+
+def test_calls_that_wait_for_input_hold_only_so_much(make_daemon):
+    session = Session(make_daemon(BULKHEAD_MAX_BODY_SIZE="64k").create(puppet_spec("modern")))
+    result = {
+        "resultType": "input_required",
+        "inputRequests": {"q": {"method": "roots/list"}},
+        "requestState": "x" * 50_000,
+    }
+    line = '{"jsonrpc":"2.0","id":$ID,"result":%s}' % json.dumps(result)
+
+    def park(id):
+        return tool_call("emit", id, lines=[line], answer=False)
+
+    streams = [session.open(park(id)) for id in (1, 2)]
+    assert [stream.next()["method"] for stream in streams] == ["roots/list"] * 2
+    assert "too much" in session.answer(park(3), expect=503)["error"]["message"]
+    session.post(rpc("notifications/cancelled", {"requestId": 1}), expect=202)
+    assert session.open(park(4)).next()["method"] == "roots/list"
