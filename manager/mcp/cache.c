@@ -207,6 +207,7 @@ static bool answer_list(struct call *call, struct span description)
 
     if (call->paged || !response.result.data)
         return false;
+    call->lane->listed_asleep |= call->method == RPC_TOOLS_LIST;
     if (!info.data)
         info = scan_get(scan_get(description, "_meta"), META_SERVER);
     call_respond(call, &response, scan_get(response.result, "resultType").data, info);

@@ -61,8 +61,11 @@ bool lane_takes(struct lane *lane, const struct call *call)
 {
     if (lane->state != LANE_SERVING || lane->hold_until_ms != 0)
         return false;
-    if (call->session || call->method != RPC_TOOLS_CALL)
+    if (call->method != RPC_TOOLS_CALL)
         return true;
+    /* The list that is fetched for the cache must be that of a process which has run no tool. */
+    if (call->session)
+        return !lane->owner || lane->catalog_state != CATALOG_FETCHING;
 
     /* A modern call's headers are checked against the tool's definition. */
     if (lane->catalog_state == CATALOG_UNKNOWN)
@@ -137,6 +140,9 @@ static void begin_service(struct lane *lane)
     notice_restore(lane);
     if (returning)
         notice_announce(lane);
+    if (lane->listed_asleep)
+        catalog_fetch(lane);
+    lane->listed_asleep = false;
     lane_flush(lane);
     bridge_arm_tick(lane->bridge, TICK_MS);
     bridge_kick(lane->bridge);

@@ -142,6 +142,8 @@ struct lane {
     bool queued;
     bool wanted;  /* it needs a process even with no call waiting */
     bool touched; /* its process has run a tool */
+    bool
+        listed_asleep; /* a client was given the cached tools, so its next process is asked again */
 
     char first_user[CALLER_ID_SIZE];
     bool several_users;

@@ -270,6 +270,19 @@ def test_the_cache_keeps_a_list_for_each_kind_of_client(daemon):
     assert instance.get()["state"] == "sleeping"
 
 
+def test_a_wake_renews_the_cached_tools(daemon):
+    instance = daemon.create(puppet_spec(idle_timeout="500ms"))
+    session = Session(instance)
+    session.tools()
+    session.use("upgrade")
+    wait_asleep(instance)
+    assert "added" not in session.tools()
+    session.use("echo")
+    wait_asleep(instance)
+    assert "added" in session.tools()
+    assert instance.get()["state"] == "sleeping"
+
+
 def test_a_hung_process_is_replaced_alone(make_daemon):
     instance = make_daemon(BULKHEAD_HEALTH_INTERVAL="500ms").create(puppet_spec())
     hung, neighbour = Session(instance), Session(instance)
