@@ -176,6 +176,7 @@ MUST_USE int session_new(struct bridge *bridge, const char *id, const char *call
 bool session_wants_own_lane(const struct bridge *bridge);
 /* Finds a caller's session, and counts that as a use. */
 struct session *session_find(struct bridge *bridge, const char *id, const char *caller);
+MUST_USE int session_set_greeting(struct session *session, struct span params);
 /* Answers its `initialize` with this result. */
 void session_welcome(struct session *session, struct call *call, struct span result);
 /* Moves it to the kind of lane that the spec now asks for. */

@@ -169,7 +169,7 @@ static bool take_greeting(struct call *call, const struct rpc_message *request)
 
     if (repeated ||
         (scan_kind(request->params) == SCAN_OBJECT && request->params.len <= GREETING_MAX_BYTES &&
-         span_keep(&session->greeting, request->params) == 0))
+         session_set_greeting(session, request->params) == 0))
         return false;
     call_fail(call, 400, RPC_INVALID_PARAMS, "initialize needs params, of at most 64 KiB");
     return true;

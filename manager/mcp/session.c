@@ -120,6 +120,19 @@ static int settle_greeting(struct session *session, struct span version)
     return settled.failed ? -ENOMEM : span_keep(&session->greeting, span_of_buf(&settled));
 }
 
+/* Many servers agree to whatever is asked, and a session cannot be held in a revision that has
+ * none. So a client that asks for the modern one, or an unknown one, asks for the last legacy one.
+ */
+int session_set_greeting(struct session *session, struct span params)
+{
+    enum revision asked = revision_from_json(scan_get(params, "protocolVersion"));
+
+    int r = span_keep(&session->greeting, params);
+    if (r < 0 || (asked != REVISION_MODERN && asked != REVISION_UNKNOWN))
+        return r;
+    return settle_greeting(session, revision_json(REVISION_LAST_LEGACY));
+}
+
 void session_welcome(struct session *session, struct call *call, struct span result)
 {
     struct span version = scan_get(result, "protocolVersion");

@@ -276,3 +276,9 @@ def test_calls_that_wait_for_input_hold_only_so_much(make_daemon):
     assert "too much" in session.answer(park(3), expect=503)["error"]["message"]
     session.post(rpc("notifications/cancelled", {"requestId": 1}), expect=202)
     assert session.open(park(4)).next()["method"] == "roots/list"
+
+
+@pytest.mark.parametrize("asked", ["2026-07-28", "2099-01-01"])
+def test_a_handshake_settles_on_a_revision_that_has_sessions(create, asked):
+    session = Session(create("legacy"), version=asked)
+    assert (session.version, session.use("echo")) == ("2025-11-25", {})
