@@ -41,11 +41,11 @@ static void on_tick(UNUSED evutil_socket_t fd, UNUSED short what, void *arg)
 {
     struct bridge *bridge = arg;
     uint64_t now_ms = clock_now_ms();
-    struct lane *lane;
+    struct lane *lane, *next;
 
     bridge->tick_ms = 0;
     probe_tick(bridge, now_ms);
-    TAILQ_FOREACH(lane, &bridge->lanes, link)
+    TAILQ_FOREACH_SAFE(lane, &bridge->lanes, link, next)
         lane_tick(lane, now_ms);
     exchange_tick(bridge, now_ms);
     replay_tick(bridge, now_ms);

@@ -81,6 +81,7 @@ void lane_flush(struct lane *lane);
 void lane_note_answer(struct lane *lane);
 bool lane_takes(struct lane *lane, const struct call *call);
 int lane_set_result(struct lane *lane, struct span result);
+/* May free a token's lane that nothing uses. */
 void lane_tick(struct lane *lane, uint64_t now_ms);
 
 /* Whether one client and one legacy process see each other with nothing in between. */
@@ -281,5 +282,6 @@ void records_note_change(struct session *session);
 void records_flush(struct bridge *bridge);
 void records_delete_session(struct session *session);
 void records_save_lane(struct lane *lane);
+void records_delete_lane(struct lane *lane);
 /* Answers 202 once all that was saved so far would survive a crash. */
 void records_acknowledge(struct bridge *bridge, struct api_request *req);

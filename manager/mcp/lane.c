@@ -329,6 +329,13 @@ static struct call *first_overdue(const struct call_list *list, uint64_t now_ms)
     return NULL;
 }
 
+/* Tokens come and go. Until the bridge is ready, a lane may still have a process to go back to. */
+static bool is_spent(const struct lane *lane)
+{
+    return lane->caller[0] && lane->bridge->ready && lane->state == LANE_VACANT &&
+           TAILQ_EMPTY(&lane->waiting) && TAILQ_EMPTY(&lane->listeners);
+}
+
 void lane_tick(struct lane *lane, uint64_t now_ms)
 {
     struct bridge *bridge = lane->bridge;
@@ -353,5 +360,9 @@ void lane_tick(struct lane *lane, uint64_t now_ms)
             call_expire(call);
         if (!TAILQ_EMPTY(lists[i]))
             bridge_arm_tick(bridge, TICK_MS);
+    }
+    if (is_spent(lane)) {
+        records_delete_lane(lane);
+        lane_free(lane);
     }
 }

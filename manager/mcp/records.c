@@ -183,6 +183,11 @@ static void load_lane(struct lane *lane, struct span body)
     lane->modern = scan_is_true(scan_get(body, "modern"));
 }
 
+static void name_lane(const struct lane *lane, char name[NAME_SIZE])
+{
+    snprintf(name, NAME_SIZE, "lane/%s", lane->caller);
+}
+
 void records_save_lane(struct lane *lane)
 {
     AUTO_BUF struct buf body = { 0 };
@@ -193,8 +198,16 @@ void records_save_lane(struct lane *lane)
         return;
     }
     emit_lane(&body, lane);
-    snprintf(name, sizeof(name), "lane/%s", lane->caller);
+    name_lane(lane, name);
     records_put(lane->bridge, name, &body);
+}
+
+void records_delete_lane(struct lane *lane)
+{
+    char name[NAME_SIZE];
+
+    name_lane(lane, name);
+    records_delete(lane->bridge, name);
 }
 
 static void name_session(const struct session *session, char name[NAME_SIZE])

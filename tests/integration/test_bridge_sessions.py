@@ -3,7 +3,9 @@
 import os
 import re
 import signal
+import sqlite3
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -161,6 +163,22 @@ def test_the_oldest_session_makes_room_at_the_cap(make_daemon):
     with pytest.raises(McpError, match="BULKHEAD_MAX_SESSIONS"):
         Session(instance)
     assert second.use("release") == len(held)
+
+
+def test_a_token_without_a_process_leaves_nothing_behind(make_daemon):
+    daemon = make_daemon(BULKHEAD_MAX_SESSION_PROCESSES=1)
+    instance = daemon.create(puppet_spec("modern", sessions="isolated"))
+    token = daemon.cli("token", "create", "--workspace", "default").stdout.strip()
+    first, second = Modern(instance, token=token), Modern(instance)
+    before = first.process()
+    second.process()
+
+    def lanes():
+        with closing(sqlite3.connect(f"file:{daemon.state}/state.db?mode=ro", uri=True)) as db:
+            return db.execute("SELECT name FROM mcp_records WHERE name LIKE 'lane/_%'").fetchall()
+
+    wait_for(lambda: len(lanes()) == 1, "the first token's record to go")
+    assert first.process() != before
 
 
 def kill_manager(daemon):
