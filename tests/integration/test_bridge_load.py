@@ -115,6 +115,20 @@ def test_no_answer_is_lost_or_misdelivered(make_daemon, mode):
     assert sum(totals.values()) == calls and totals["cancelled"] > 0
 
 
+@pytest.mark.skipif(not LONG, reason="it waits for 45 s; set BULKHEAD_TEST_LONG=1")
+def test_a_silent_call_outlasts_an_idle_limit(daemon):
+    """A read timeout of 20 s stands for a proxy that drops a connection which is quiet so long."""
+    instance = daemon.create(puppet_spec())
+    call, session = tool_call("sleep", seconds=45), Session(instance)
+    json_only = {"Accept": "application/json"}
+
+    with ThreadPoolExecutor() as pool:
+        answers = [pool.submit(c.answer, call, timeout=20) for c in (session, Modern(instance))]
+        with pytest.raises(TimeoutError):
+            Modern(instance).answer(call, headers=json_only, timeout=20)
+        assert [value(answer.result()) for answer in answers] == ["awake"] * 2
+
+
 def peak_memory(pid):
     return int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) * 1024
 
