@@ -6,7 +6,8 @@ import subprocess
 from pathlib import Path
 
 from harness import EXAMPLE, FIXTURES, give, host, node_image, oci, require_tool, run
-from harness.images import LONG, image_spec, listing, load, shell, start, store, try_import
+from harness.images import LONG, image_spec, listing, load, long_only, shell, start, store
+from harness.images import try_import
 from harness.oci import BUSYBOX, SERVER, Image, Layer, directory, file, runnable, symlink
 from harness.registry import RealRegistry
 
@@ -28,6 +29,7 @@ def failure(daemon, spec):
     return reply.json["message"]
 
 
+@long_only
 def test_debian_and_node_serve_the_official_client_on_every_transport(
         make_daemon, authority, scratch):
     registry = RealRegistry(scratch, authority, authority.localhost)

@@ -14,7 +14,7 @@ import pytest
 
 from harness import BULKHEAD, FIXTURES, TIMEOUT, Process, bulkhead, give, oci, run, wait_for
 from harness.images import LONG, give_login, image_spec, listing, load, pull, pulled, records
-from harness.images import refused_import, shell, store, wait_idle
+from harness.images import long_only, refused_import, shell, store, wait_idle
 from harness.oci import Image, Index, Layer, directory, file, opaque, runnable, symlink, whiteout
 from harness.registry import Reply
 
@@ -292,6 +292,7 @@ def test_kill_9_during_a_download(make_daemon, mock):
         assert_recovers(daemon, reference, seed)
 
 
+@long_only
 def test_kill_9_at_each_step_of_publishing(make_daemon, mock):
     # LeakSanitizer cannot work in a process that is being traced.
     daemon = make_daemon(BULKHEAD_INSECURE_REGISTRIES=mock.host, ASAN_OPTIONS="detect_leaks=0")

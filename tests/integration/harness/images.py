@@ -4,10 +4,13 @@ import itertools
 import json
 import os
 
+import pytest
+
 from . import oci
 from .wait import wait_for
 
 LONG = bool(os.environ.get("BULKHEAD_TEST_LONG"))
+long_only = pytest.mark.skipif(not LONG, reason="slow; set BULKHEAD_TEST_LONG=1")
 numbers = itertools.count(1)
 
 
