@@ -4,7 +4,7 @@ import re
 
 import yaml
 
-from harness import Api, example_spec, require_tool, run, shell_spec, wait_for
+from harness import Api, Instance, example_spec, require_tool, run, shell_spec, wait_for
 from harness.agentarea import metric, wait_state
 from harness.host import SOURCE
 from harness.images import pulled, refused_pull
@@ -48,13 +48,18 @@ def test_metrics_count_what_happened_and_pass_promtool(make_daemon, redis):
     assert [name for name in families if f"`{name.removeprefix('bulkhead_')}`" not in manual] == []
 
 
-def test_egress_is_counted(outside, dial, make_daemon):
+def test_egress_is_counted_also_without_a_workspace(outside, dial, make_daemon, redis):
     allowed, denied = (outside.serve(address, greet("mock")).port for address in (PUBLIC, PRIVATE))
-    daemon = make_daemon(BULKHEAD_HOST_MOUNTS=dial.directory)
-    instance = daemon.create(dial.spec(), workspace="w")
-    dial.many(instance, [(PUBLIC, allowed), (PUBLIC, allowed), (PRIVATE, denied)])
-    wait_for(lambda: metric(daemon, 'egress_denials_total{workspace="w"}') == 1, "the denial")
-    assert metric(daemon, 'egress_connections_total{workspace="w"}') == 2
+    daemon = make_daemon(BULKHEAD_HOST_MOUNTS=dial.directory, REDIS_URL=redis.url)
+    redis.created("alone", dial.spec())
+    wait_state(daemon, "alone", "running")
+
+    for workspace, instance in (("", Instance(daemon, "alone", None, None)),
+                                ("w", daemon.create(dial.spec(), workspace="w"))):
+        dial.many(instance, [(PUBLIC, allowed), (PUBLIC, allowed), (PRIVATE, denied)])
+        label = f'{{workspace="{workspace}"}}'
+        wait_for(lambda: metric(daemon, "egress_denials_total" + label) == 1, "the denial")
+        assert metric(daemon, "egress_connections_total" + label) == 2
 
 
 def test_pulls_sleep_and_throttling_are_counted(make_daemon, make_mock, authority):
