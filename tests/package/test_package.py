@@ -18,6 +18,7 @@ from harness import BUILD, EXAMPLE, FIXTURES, TMP, bulkhead, wait_for
 
 PACKAGE = BUILD / "bulkhead.deb"
 HELLO = "/usr/libexec/bulkhead/hello-mcp"
+SERVICE_CGROUP = "/sys/fs/cgroup/system.slice/bulkhead.service"
 CALL_TIMEOUT_S = 600
 # Emulation is slow, so the guest leaves out what a server's own boot does not depend on.
 UNNEEDED = ("serial-getty@ttyS0.service", "getty.target", "e2scrub_reap.service", "timers.target",
@@ -81,7 +82,7 @@ class Guest:
               file=self.agent, flush=True)
         reply = json.loads(json.loads(self.agent.readline())["result"]["content"][0]["text"])
         if check and reply["returncode"] != 0:
-            journal = self.sh("journalctl -n 40 --no-pager", check=False).stdout
+            journal = self.sh("journalctl -u bulkhead -n 20 --no-pager", check=False).stdout
             raise AssertionError(f"{script}\n{reply['stdout']}{reply['stderr']}\n{journal}")
         return subprocess.CompletedProcess(script, **reply)
 
@@ -170,10 +171,15 @@ def test_the_unit_enforces_a_memory_limit(guest):
 
 
 def test_a_reload_keeps_the_sandboxes(guest):
-    before = guest.in_sandbox("echo kept >~/note; readlink /proc/1/ns/pid").stdout
+    def daemons():
+        return set(guest.sh(f"cat {SERVICE_CGROUP}/supervisor/cgroup.procs").stdout.split())
+
+    guest.in_sandbox("echo kept >~/note; echo alive >/tmp/note")  # /tmp ends with the sandbox
+    before = daemons()
     guest.sh("systemctl reload bulkhead")
+    wait_for(lambda: daemons() - before and guest.property("SubState") == "running")
     guest.assert_serving()
-    assert guest.in_sandbox("readlink /proc/1/ns/pid").stdout == before
+    assert guest.in_sandbox("cat /tmp/note").stdout == "alive\n"
 
 
 def test_the_watchdog_replaces_a_hung_daemon(guest):
@@ -239,6 +245,6 @@ def test_an_upgrade_keeps_the_state(guest):
 
 
 def test_removing_keeps_the_data(guest):
-    guest.sh("dpkg --purge bulkhead; test ! -e /sys/fs/cgroup/system.slice/bulkhead.service")
+    guest.sh(f"dpkg --purge bulkhead; test ! -e {SERVICE_CGROUP}")
     guest.sh("dpkg -i /opt/bulkhead.deb")
     assert guest.in_sandbox("cat ~/note").stdout == "kept\n"
