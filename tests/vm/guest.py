@@ -32,9 +32,8 @@ def shares():
         "/usr": "/usr",
         "/kernel": machine.KERNEL,
         "/source/tests": SOURCE / "tests",
-        "/source/build/sanitized": os.environ.get("BULKHEAD_BUILD", SOURCE / "build/sanitized"),
-        "/source/build/prefix-sanitized":
-            os.environ.get("BULKHEAD_PREFIX", SOURCE / "build/prefix-sanitized"),
+        "/build": os.environ.get("BULKHEAD_BUILD", SOURCE / "build/sanitized"),
+        "/prefix": os.environ.get("BULKHEAD_PREFIX", SOURCE / "build/prefix-sanitized"),
         **{str(path): path for path in (CACHE / "tools", CACHE / "node/node_modules")},
     }
     return {target: Path(path).resolve() for target, path in found.items() if Path(path).is_dir()}
@@ -54,7 +53,8 @@ def make_root(root, targets, arguments):
     (root / "etc/resolv.conf").touch()
     (root / "etc/shares").write_text("".join(f"s{n} {path}\n" for n, path in enumerate(targets)))
     switches = [f"{k}={v}" for k, v in os.environ.items() if re.match("BULKHEAD_TEST_|CI$", k)]
-    job = ["env", *switches, "/usr/bin/python3", "-m", "pytest", *arguments]
+    places = ("BULKHEAD_BUILD=/build", "BULKHEAD_PREFIX=/prefix")
+    job = ["env", *places, *switches, "/usr/bin/python3", "-m", "pytest", *arguments]
     (root / "etc/job").write_text(shlex.join(job))
     shutil.copy("/bin/busybox", root)
     shutil.copy(Path(__file__).with_name("init.sh"), root / "sbin/init")
