@@ -201,7 +201,7 @@ void disk_report_describe(const struct disk_report *report, char *text, size_t s
     case DISK_UNMEASURABLE:
         str_copy(text, size,
                  "stopped: its directories nest too deeply to be held to a disk limit; delete "
-                 "the instance, or the volume that holds them");
+                 "the instance, and if a volume holds them, use another");
         break;
     case DISK_FLOOR:
         str_copy(text, size,

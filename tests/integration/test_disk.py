@@ -43,7 +43,7 @@ def volume(name, target="/data"):
 
 
 def fill(directory, mebibytes):
-    """A script that writes as fast as it can, in files that are each far below any limit."""
+    """A script that writes steadily, in files that are each far below any limit."""
     return f"for i in $(seq {mebibytes // 4}); do head -c 4M /dev/zero >{directory}/$i; done"
 
 
@@ -54,9 +54,8 @@ def stopped_by(instance, script):
     return instance.wait_status("error")["error"]
 
 
-def free_bytes(path):
-    stats = os.statvfs(path)
-    return stats.f_bavail * stats.f_frsize
+def held_mebibytes(path):
+    return int(subprocess.check_output(["du", "-sm", path]).split()[0])
 
 
 def test_a_filler_is_stopped_and_the_database_goes_on(small_disk, make_daemon):
@@ -65,9 +64,7 @@ def test_a_filler_is_stopped_and_the_database_goes_on(small_disk, make_daemon):
     modest.sh(fill("~", 48))
     filler = daemon.create(limited("64m"), workspace="greedy")
 
-    before = free_bytes(small_disk)
     reason = stopped_by(filler, fill("~", 400))
-    print(f"overshoot: {(before - free_bytes(small_disk)) / MIB - 64:.0f} MiB")
     assert "disk limit of 64m" in reason and "resources.disk_limit" in reason
 
     assert modest.sh("ls ~ | wc -l").stdout == "12\n"
@@ -75,6 +72,27 @@ def test_a_filler_is_stopped_and_the_database_goes_on(small_disk, make_daemon):
     later = daemon.create()
     daemon.restart()
     later.wait_status("running")
+
+
+def test_the_overshoot_of_a_fast_writer_is_measured(make_daemon):
+    # Two writers, which start after a silence long enough for the watcher to slow down.
+    script = """sleep 2.5; for writer in a b; do python3 -c '
+import sys
+block = bytes(1 << 20)
+for number in range(32):
+    with open(f"{sys.argv[1]}{number}", "wb", buffering=0) as file:
+        for _ in range(32):
+            file.write(block)' ~/$writer & done; wait"""
+    overshoots = []
+    for _ in range(20 if os.environ.get("BULKHEAD_TEST_LONG") else 1):
+        daemon = make_daemon()
+        filler = daemon.create(limited("64m"))
+        before = held_mebibytes(daemon.state)
+        assert "disk limit of 64m" in stopped_by(filler, script)
+        overshoots.append(held_mebibytes(daemon.state) - before - 64)
+        daemon.close()
+    print(f"overshoots in MiB: {sorted(overshoots)}")
+    assert max(overshoots) < 2048 - 64, "it wrote all that it had"
 
 
 def test_one_file_cannot_pass_the_limit_or_be_reserved(daemon):
