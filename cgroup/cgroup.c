@@ -11,7 +11,6 @@
 
 #define CPU_PERIOD_US 100000
 #define CPU_QUOTA_MIN_US 1000 /* the kernel's */
-#define PIDS_MAX (4 * 1024 * 1024)
 
 /* Zero is written as "max". */
 static int write_limit(int dir_fd, const char *path, uint64_t value, struct error *err)
@@ -44,9 +43,18 @@ static int write_limits(const struct cgroup_tree *tree, int dir_fd,
     if ((tree->controllers & CGROUP_CPU) && write_cpu_limit(dir_fd, limits->cpu_millis, err) < 0)
         return error_code(err);
     if ((tree->controllers & CGROUP_PIDS) &&
-        write_limit(dir_fd, "pids.max", MIN(limits->pids, PIDS_MAX), err) < 0)
+        write_limit(dir_fd, "pids.max", MIN(limits->pids, CGROUP_PIDS_MAX), err) < 0)
         return error_code(err);
     return 0;
+}
+
+static int write_workspace_limits(const struct cgroup_tree *tree, int dir_fd,
+                                  const struct cgroup_limits *limits, struct error *err)
+{
+    struct cgroup_limits total = *limits;
+
+    total.pids = total.pids ?: tree->workspace_pids;
+    return write_limits(tree, dir_fd, &total, err);
 }
 
 /* How often this cgroup's own limit, and not an ancestor's, called the OOM killer. */
@@ -63,7 +71,7 @@ static int open_workspace(const struct cgroup_tree *tree, const char *workspace,
 
     AUTO_CLOSE int fd = cgroup_open_child(tree->fd, workspace, err);
     if (fd < 0 || cgroup_hand_down(fd, tree->controllers, true, err) < 0 ||
-        write_limits(tree, fd, limits, err) < 0)
+        write_workspace_limits(tree, fd, limits, err) < 0)
         return error_code(err);
     return take_fd(&fd);
 }
@@ -121,7 +129,7 @@ int cgroup_limit_workspace(const struct cgroup_tree *tree, const char *workspace
     AUTO_CLOSE int fd = cgroup_open_child(tree->fd, workspace, err);
     if (fd < 0)
         return fd == -ENOENT ? 0 : fd;
-    return write_limits(tree, fd, limits, err);
+    return write_workspace_limits(tree, fd, limits, err);
 }
 
 int cgroup_attach(const struct cgroup *cgroup, pid_t pid, struct error *err)

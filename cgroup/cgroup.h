@@ -23,7 +23,7 @@ enum {
 #define CGROUP_NAME_MAX 72
 #define CGROUP_PATH_MAX 512
 
-/* Zero means no limit. */
+/* Zero means no limit, except that a workspace's pids are then the tree's workspace_pids. */
 struct cgroup_limits {
     uint64_t memory_bytes;
     uint32_t cpu_millis; /* 1000 is one CPU */
@@ -48,6 +48,7 @@ enum cgroup_oom {
 struct cgroup_tree {
     int fd;                     /* sandboxes.<random>, or -1 */
     unsigned controllers;       /* the limits that are enforced */
+    uint32_t workspace_pids;    /* the total of a workspace that was given none */
     char path[CGROUP_PATH_MAX]; /* the delegated cgroup */
     char name[CGROUP_NAME_MAX];
     bool rearranged;        /* we moved its processes into supervisor, and will move them back */

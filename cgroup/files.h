@@ -5,6 +5,7 @@
 
 #define CGROUP_MOUNT "/sys/fs/cgroup"
 #define CGROUP_SUPERVISOR "supervisor"
+#define CGROUP_PIDS_MAX (4 * 1024 * 1024) /* the kernel's */
 
 /* Where the v2 tree is mounted, or NULL. */
 const char *cgroup_mount_point(void);

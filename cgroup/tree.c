@@ -13,6 +13,8 @@
 #include "cgroup/scope.h"
 
 #include <sys/file.h>
+#include <sys/resource.h>
+#include <sys/statvfs.h>
 
 #define SUBTREE_PREFIX "sandboxes."
 #define WAIT_MS 5000
@@ -71,6 +73,12 @@ static int open_delegated(char path[CGROUP_PATH_MAX], struct error *err)
         return fd;
     if (is_writable(fd) && !cgroup_has_company(fd))
         return take_fd(&fd);
+
+    struct statvfs fs;
+    if (fstatvfs(fd, &fs) == 0 && (fs.f_flag & ST_RDONLY))
+        return error_say(err, EROFS,
+                         "the cgroup tree is mounted read-only; take ProtectControlGroups= out of "
+                         "the service's unit, or give this container a writable tree");
 
     /* A terminal's cgroup may be writable too, but a scope of our own disturbs nobody. */
     struct error refusal = { 0 };
@@ -190,6 +198,36 @@ static void restore(struct cgroup_tree *tree, int delegated_fd)
     unlinkat(delegated_fd, CGROUP_SUPERVISOR, AT_REMOVEDIR);
 }
 
+/* The most processes and threads that we could ever have. A limit of "max" reads as 0. */
+static uint64_t task_capacity(int delegated_fd)
+{
+    struct rlimit account = { .rlim_cur = RLIM_INFINITY };
+
+    getrlimit(RLIMIT_NPROC, &account);
+    const uint64_t limits[] = {
+        kernel_file_number(AT_FDCWD, "/proc/sys/kernel/pid_max", NULL),
+        kernel_file_number(AT_FDCWD, "/proc/sys/kernel/threads-max", NULL),
+        kernel_file_number(delegated_fd, "pids.max", NULL),
+        account.rlim_cur,
+    };
+    uint64_t least = CGROUP_PIDS_MAX;
+    for (size_t i = 0; i < ARRAY_LEN(limits); i++)
+        least = MIN(least, limits[i] ?: least);
+    return least;
+}
+
+/* A tenant chooses its own pids_limit, and a pid is too cheap for a memory limit to run out first.
+ * So sandboxes leave some for the daemon and the host, and a workspace some for the others. */
+static int reserve_tasks(struct cgroup_tree *tree, int delegated_fd, int fd, struct error *err)
+{
+    uint32_t capacity = (uint32_t)task_capacity(delegated_fd);
+    char text[16];
+
+    tree->workspace_pids = capacity / 2;
+    snprintf(text, sizeof text, "%u", capacity - capacity / 8);
+    return file_write(fd, "pids.max", text, err);
+}
+
 static int make_subtree(struct cgroup_tree *tree, int delegated_fd, unsigned controllers,
                         struct error *err)
 {
@@ -207,6 +245,8 @@ static int make_subtree(struct cgroup_tree *tree, int delegated_fd, unsigned con
     int r = controllers & CGROUP_MEMORY ? file_write(fd, "memory.swap.max", "0", err) : 0;
     if (r < 0 && r != -ENOENT)
         return r;
+    if ((controllers & CGROUP_PIDS) && reserve_tasks(tree, delegated_fd, fd, err) < 0)
+        return error_code(err);
 
     tree->fd = take_fd(&fd);
     tree->controllers = controllers;

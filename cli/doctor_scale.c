@@ -8,9 +8,10 @@
 #include <inttypes.h>
 #include <sys/resource.h>
 
-/* For an instance with one session. A Node server has eleven threads. */
+/* For an instance with one session. A Node server has eleven threads, and a workspace may take only
+ * half of the tasks that there are. */
 #define FDS_EACH 16
-#define TASKS_EACH 16
+#define TASKS_EACH (2 * 16)
 #define PIPE_PAGES_EACH (3 * 16)
 
 /* For the daemon itself, and for whatever else the host runs. */

@@ -2,11 +2,14 @@
 
 import json
 import types
+from pathlib import Path
 
 import pytest
 
-from harness import BULKHEAD, EXAMPLE, Process, bulkhead, example_spec, run, wait_for
+from harness import BULKHEAD, EXAMPLE, Process, bulkhead, cgroups, example_spec, run, shell_spec
+from harness import user, wait_for
 from harness.cgroups import Cgroup
+from harness.process import as_user
 
 
 @pytest.fixture
@@ -48,6 +51,13 @@ def test_a_cgroup_that_is_not_ours_is_refused(make_daemon):
     assert "is not delegated to this account" in said and "Delegate=cpu memory pids" in said
 
 
+def test_a_read_only_tree_is_refused_by_name(make_daemon):
+    script = f'mount -o remount,bind,ro {cgroups.mount_point()} && exec "$@"'
+    wrapper = ["unshare", "--mount", "sh", "-c", script, "-", *as_user([])]
+    daemon = make_daemon(start=False, root=True, wrapper=wrapper, BULKHEAD_LIMITS=None)
+    assert "ProtectControlGroups=" in daemon.refusal()
+
+
 def test_best_effort_enforces_what_it_can_and_names_the_rest(make_daemon):
     daemon = make_daemon(cgroup=without_cpu, BULKHEAD_LIMITS="best-effort")
     assert "no controller for cpu" in daemon.log()
@@ -85,6 +95,35 @@ def test_run_refuses_only_a_limit_that_was_asked_for(make_cgroup):
 def test_root_delegates_a_cgroup_before_it_drops_privileges(make_cgroup):
     result = run_example(make_cgroup(delegate=False), "--memory", "64m", "--cpus", "1", root=True)
     assert result.returncode == 0, result.stderr
+
+
+def test_root_without_systemd_keeps_one_cgroup_for_the_account():
+    if Path("/run/systemd/system").exists():
+        pytest.skip("systemd makes a scope instead; the package lane tests that")
+    standing = cgroups.mount_point() / f"bulkhead-{user().pw_uid}"
+    # The shell stays, so the cgroup is not the command's alone.
+    script = f"{BULKHEAD} run --user {user().pw_name} --stdio --memory 64m -- {EXAMPLE}; exit $?"
+    with Process(["sh", "-c", script], root=True, cgroup=Cgroup(delegate=False)) as shell:
+        assert shell.wait() == 0
+    assert standing.stat().st_uid == user().pw_uid
+    assert (standing / "memory.max").stat().st_uid == 0
+    (standing / "supervisor").rmdir()
+    standing.rmdir()
+
+
+def test_a_tenant_cannot_take_every_pid(make_daemon):
+    def small_host():
+        cgroup = Cgroup()
+        (cgroup.path / "pids.max").write_text("160")
+        return cgroup
+
+    daemon = make_daemon(cgroup=small_host, BULKHEAD_LIMITS="enforce")
+    greedy = daemon.create(shell_spec(resources={"pids_limit": 100000}), workspace="greedy")
+    hoard = "for i in $(seq {}); do sleep 3600 </dev/null >/dev/null 2>&1 & done"
+    greedy.sh(hoard.format(40))
+    assert "fork" in greedy.sh(hoard.format(60), check=False).stderr
+    assert daemon.create(workspace="late").mcp.text("echo", {"message": "room"}) == "room"
+    assert (subtrees(daemon.process.cgroup)[0] / "pids.max").read_text() == "140\n"
 
 
 def test_runs_share_a_shells_cgroup_and_sweep_after_a_dead_one():
