@@ -8,6 +8,7 @@
 #include "seccomp-profiles/source.h"
 
 #include <linux/seccomp.h>
+#include <netinet/in.h>
 #include <sched.h>
 #include <seccomp.h>
 #include <sys/socket.h>
@@ -64,7 +65,13 @@ static void check_profile(const struct sock_fprog *filter, uint32_t arch)
         { "ioctl", { 0, 0x541b }, ALLOWED },
         { "ioctl", { 0, 0x5412 }, REFUSED(EPERM) },
         { "ioctl", { 0, 0x5412 | HIGH }, REFUSED(EPERM) },
-        { "socket", { AF_INET6 }, ALLOWED },
+        { "socket", { AF_INET6, SOCK_STREAM | SOCK_CLOEXEC }, ALLOWED },
+        { "socket", { AF_INET, SOCK_STREAM, IPPROTO_TCP }, ALLOWED },
+        { "socket", { AF_INET, SOCK_DGRAM | SOCK_NONBLOCK, IPPROTO_UDP }, ALLOWED },
+        { "socket", { AF_INET6, SOCK_DGRAM, IPPROTO_ICMPV6 }, ALLOWED },
+        { "socket", { AF_INET, SOCK_STREAM, IPPROTO_SCTP }, REFUSED(EAFNOSUPPORT) },
+        { "socket", { AF_INET, SOCK_SEQPACKET }, REFUSED(EAFNOSUPPORT) },
+        { "socket", { AF_INET6, SOCK_DCCP }, REFUSED(EAFNOSUPPORT) },
         { "socket", { AF_NETLINK, 0, 0 }, ALLOWED },
         { "socket", { AF_NETLINK, 0, 12 }, REFUSED(EAFNOSUPPORT) },
         { "socket", { AF_ALG }, REFUSED(EAFNOSUPPORT) },
