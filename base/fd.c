@@ -6,6 +6,7 @@
 #include <sys/syscall.h>
 
 #define OPEN_ATTEMPTS 64
+#define TABLE_FDS 16384
 
 void fd_close(int *fd)
 {
@@ -42,6 +43,12 @@ int fd_set_nonblock(int fd, bool on)
     if (flags < 0 || fcntl(fd, F_SETFL, on ? flags | O_NONBLOCK : flags & ~O_NONBLOCK) < 0)
         return -errno;
     return 0;
+}
+
+void fd_grow_table(void)
+{
+    UNUSED AUTO_CLOSE int last =
+        fcntl(STDERR_FILENO, F_DUPFD_CLOEXEC, MIN(getdtablesize(), TABLE_FDS) - 1);
 }
 
 int fd_write_all(int fd, const void *data, size_t n)

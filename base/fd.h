@@ -31,6 +31,10 @@ MUST_USE int fd_open(int dir_fd, const char *path, int flags, mode_t mode, uint6
 
 MUST_USE int fd_set_nonblock(int fd, bool on);
 
+/* Makes room for many fds now. Growing a table that a thread or a child shares waits for an RCU
+ * grace period, which would stall whichever launch happened to need the next fd. */
+void fd_grow_table(void);
+
 /* For a blocking fd. */
 MUST_USE int fd_write_all(int fd, const void *data, size_t n);
 

@@ -155,6 +155,7 @@ int main(void)
     struct error err;
 
     umask(0077);
+    fd_grow_table();
     int r = start(&manager, &e, &err);
     if (r == 0 && event_base_dispatch(manager.base) < 0)
         r = error_set(&err, errno, "wait for events");

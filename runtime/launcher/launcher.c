@@ -174,6 +174,7 @@ static int open_files(struct launcher *launcher, struct error *err)
         files.rlim_cur = files.rlim_max;
         setrlimit(RLIMIT_NOFILE, &files);
     }
+    fd_grow_table();
     if ((launcher->state_fd = open(config->state_dir, flags)) < 0)
         return error_set(err, errno, "open %s", config->state_dir);
     if ((launcher->data_fd = open(config->data_dir, flags)) < 0)
