@@ -24,7 +24,8 @@ struct bridge_hooks {
     /* The server answered over MCP. Once after each bridge_attach(). */
     void (*ready)(struct instance *instance);
     /* The last process ended unasked, or none could be started; before or after `ready`.
-     * `why` reads like "exited with status 1". The bridge starts no other until it is attached again. */
+     * `why` reads like "exited with status 1". The bridge starts no other until it is attached
+     * again. */
     void (*lost)(struct instance *instance, int wait_status, const char *why);
     /* A request needs a process and the bridge has no sandbox. The request waits for
      * bridge_attach() or bridge_refuse_waiting(), at most for the start-up timeout. */
@@ -39,8 +40,8 @@ int mcp_start(struct manager *manager, struct error *err);
 void mcp_stop(struct manager *manager);
 
 /* The instance and the hooks must outlive the bridge. */
-int bridge_new(struct instance *instance, const struct bridge_hooks *hooks, struct bridge **ret_bridge,
-               struct error *err);
+int bridge_new(struct instance *instance, const struct bridge_hooks *hooks,
+               struct bridge **ret_bridge, struct error *err);
 /* Fails whatever is in flight and lets go of the processes without stopping them. The stored
  * sessions stay for the next manager; they go with the instance's row. Accepts NULL. */
 void bridge_free(struct bridge *bridge);
@@ -51,7 +52,8 @@ void bridge_attach(struct bridge *bridge, struct sandbox *sandbox);
 /* Call before a sandbox is stopped or freed. Closes the servers' stdin, and fails the calls in
  * flight with `why`. Sessions stay, and requests that no process has seen keep waiting. */
 void bridge_detach(struct bridge *bridge, const char *why);
-/* Answers the requests that wait for a sandbox with 503 and `why`: the start failed or was refused. */
+/* Answers the requests that wait for a sandbox with 503 and `why`: the start failed or was refused.
+ */
 void bridge_refuse_waiting(struct bridge *bridge, const char *why);
 /* The spec or the image changed: drops what was learnt about the server. Call while detached. */
 void bridge_reset(struct bridge *bridge);

@@ -19,10 +19,12 @@ MUST_USE int secrets_start(struct manager *manager, struct error *err);
 void secrets_stop(struct manager *manager);
 
 /* Encrypts and authenticates a string for storage. The result is ASCII; the caller frees it. */
-MUST_USE int secrets_seal(struct manager *manager, const char *text, char **ret_sealed, struct error *err);
+MUST_USE int secrets_seal(struct manager *manager, const char *text, char **ret_sealed,
+                          struct error *err);
 
 /* The reverse; -EBADMSG if it was altered. Free the result with str_wipe. */
-MUST_USE int secrets_unseal(struct manager *manager, const char *sealed, char **ret_text, struct error *err);
+MUST_USE int secrets_unseal(struct manager *manager, const char *sealed, char **ret_text,
+                            struct error *err);
 
 /* One secret of our own store, by its exact name; -ENOENT if there is none. Free the value with
  * str_wipe. */
@@ -60,8 +62,8 @@ typedef void secrets_resolved_fn(struct secrets_resolved *resolved, void *userda
 /* Starts a look-up, for a launch or for validation; the request is copied. After success `done`
  * runs once, from the loop and within seconds, unless the look-up is cancelled first. */
 MUST_USE int secrets_resolve(struct manager *manager, const struct secrets_request *request,
-                    secrets_resolved_fn *done, void *userdata, struct secrets_lookup **ret_lookup,
-                    struct error *err);
+                             secrets_resolved_fn *done, void *userdata,
+                             struct secrets_lookup **ret_lookup, struct error *err);
 
 /* Not after `done` has been called. Accepts NULL. */
 void secrets_lookup_cancel(struct secrets_lookup *lookup);
