@@ -119,8 +119,9 @@ def test_a_tenant_cannot_take_every_pid(make_daemon):
 
     daemon = make_daemon(cgroup=small_host, BULKHEAD_LIMITS="enforce")
     greedy = daemon.create(shell_spec(resources={"pids_limit": 100000}), workspace="greedy")
-    hoard = "for i in $(seq {}); do sleep 3600 </dev/null >/dev/null 2>&1 & done"
-    greedy.sh(hoard.format(40))
+    # Children that wait on a pipe cost no exec, which is slow under emulation.
+    hoard = "for i in $(seq {}); do (read x </tmp/pipe) >/dev/null 2>&1 & done"
+    greedy.sh("mkfifo /tmp/pipe; " + hoard.format(40))
     assert "fork" in greedy.sh(hoard.format(60), check=False).stderr
     assert daemon.create(workspace="late").mcp.text("echo", {"message": "room"}) == "room"
     assert (subtrees(daemon.process.cgroup)[0] / "pids.max").read_text() == "140\n"
