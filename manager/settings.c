@@ -159,25 +159,28 @@ static const char *getenv_path(const char *name)
     return value && *value == '/' ? value : NULL;
 }
 
-static int default_state_dir(char **ret, struct error *err)
+/* A new string, or NULL with err filled. */
+static char *default_state_dir(struct error *err)
 {
-    const char *dir;
+    const char *systemd = getenv_path("STATE_DIRECTORY"), *xdg = getenv_path("XDG_STATE_HOME");
+    const char *home = getenv_path("HOME");
 
-    if ((dir = getenv_path("STATE_DIRECTORY")))
-        return keep(ret, strndup(dir, strcspn(dir, ":")), err);
-    if ((dir = getenv_path("XDG_STATE_HOME")))
-        return keep(ret, str_format("%s/bulkhead", dir), err);
+    error_format(err, ENOMEM, false, "out of memory");
+    if (systemd)
+        return strndup(systemd, strcspn(systemd, ":"));
+    if (xdg)
+        return str_format("%s/bulkhead", xdg);
 
-    dir = getenv_path("HOME");
-    const struct passwd *account = dir ? NULL : getpwuid(getuid());
-    if (!dir && !account)
-        return error_say(err, ENOENT, "this account has no home; set BULKHEAD_STATE_DIR");
-    return keep(ret, str_format("%s/.local/state/bulkhead", dir ?: account->pw_dir), err);
+    const struct passwd *account = home ? NULL : getpwuid(getuid());
+    if (home || account)
+        return str_format("%s/.local/state/bulkhead", home ?: account->pw_dir);
+    error_format(err, ENOENT, false, "this account has no home; set BULKHEAD_STATE_DIR");
+    return NULL;
 }
 
 static int fill_directories(struct settings *s, struct error *err)
 {
-    if (!s->state_dir && default_state_dir(&s->state_dir, err) < 0)
+    if (!s->state_dir && !(s->state_dir = default_state_dir(err)))
         return error_code(err);
     if (!s->data_dir && keep(&s->data_dir, strdup(s->state_dir), err) < 0)
         return error_code(err);
