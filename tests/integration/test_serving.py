@@ -296,6 +296,13 @@ def test_a_workspace_may_send_only_so_many_requests_a_second(make_daemon):
     wait_for(lambda: daemon.api.with_token(hasty).get("/instances").status == 200)
 
 
+def nothing_in_flight():
+    """Whether all that was sent on this test's network has been read."""
+    with open("/proc/self/net/tcp") as table:
+        rows = [line.split() for line in table]
+    return all(row[4] == "00000000:00000000" for row in rows[1:] if row[3] == "01")
+
+
 def test_a_workspace_may_hold_only_so_much_memory(daemon):
     token = new_token(daemon, "default")
     api = daemon.api.with_token(token)
@@ -304,6 +311,7 @@ def test_a_workspace_may_hold_only_so_much_memory(daemon):
             wire = stack.enter_context(Wire(daemon))
             wire.send(wire.head("POST", "/mcp/a/echo", f"Content-Length: {16 * MIB}", token=token))
             wire.send(b"x" * (16 * MIB - 1))
+        wait_for(nothing_in_flight)
         api.get("/mcp/a/echo", expect=200)
         api.post("/mcp/a/echo", body=b"x" * 16 * MIB, expect=429)
     wait_for(lambda: api.post("/mcp/a/echo", body=b"x" * MIB).status == 200)
