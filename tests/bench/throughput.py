@@ -131,7 +131,7 @@ def slirp_namespace():
         with Process(["slirp4netns", "--configure", "--mtu=65520", home.pid, "tap0"]) as slirp:
             routes = Path(f"/proc/{home.pid}/net/route")
             slirp.wait_until(lambda: "tap0\t00000000" in routes.read_text(), "a default route")
-            yield ["nsenter", "--preserve-credentials", "-Un", "-t", home.pid]
+            yield ["nsenter", "--preserve-credentials", "-U", "-n", "-t", home.pid]
 
 
 def gateway():
