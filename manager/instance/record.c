@@ -313,6 +313,8 @@ void record_save(struct instance *instance)
 
     struct store_batch *batch = store_batch_new();
     struct error err;
+
+    store_batch_relax(batch); /* or its sync would hold up the next order's */
     if (add_update(instance, batch, &err) < 0 ||
         store_commit(instance->manager->store, batch, NULL, NULL, &err) < 0)
         log_write(LOG_LEVEL_WARN, instance->workspace->id, instance->id, "store its state: %s",
