@@ -3,6 +3,7 @@
 #include "base/buf.h"
 #include "base/str.h"
 
+#include <sys/resource.h>
 #include <sys/syscall.h>
 
 #define OPEN_ATTEMPTS 64
@@ -43,6 +44,16 @@ int fd_set_nonblock(int fd, bool on)
     if (flags < 0 || fcntl(fd, F_SETFL, on ? flags | O_NONBLOCK : flags & ~O_NONBLOCK) < 0)
         return -errno;
     return 0;
+}
+
+int fd_raise_limit(void)
+{
+    struct rlimit files;
+
+    if (getrlimit(RLIMIT_NOFILE, &files) < 0)
+        return -errno;
+    files.rlim_cur = files.rlim_max;
+    return setrlimit(RLIMIT_NOFILE, &files) < 0 ? -errno : 0;
 }
 
 void fd_grow_table(void)

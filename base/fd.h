@@ -31,6 +31,9 @@ MUST_USE int fd_open(int dir_fd, const char *path, int flags, mode_t mode, uint6
 
 MUST_USE int fd_set_nonblock(int fd, bool on);
 
+/* Raises the soft limit on open fds to the hard one. Returns 0 or a negative errno. */
+int fd_raise_limit(void);
+
 /* Makes room for many fds now. Growing a table that a thread or a child shares waits for an RCU
  * grace period, which would stall whichever launch happened to need the next fd. */
 void fd_grow_table(void);

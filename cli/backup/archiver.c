@@ -1,11 +1,11 @@
 #include "cli/backup/archiver.h"
 
 #include "base/buf.h"
+#include "base/fd.h"
 #include "base/str.h"
 
 #include <signal.h>
 #include <stdio.h>
-#include <sys/resource.h>
 
 void archiver_tell(const char *format, ...)
 {
@@ -24,7 +24,6 @@ int main(int argc, char **argv)
 {
     struct archiver_options options = { 0 };
     struct error err = { 0 };
-    struct rlimit files;
 
     if (argc < 2) {
         archiver_tell("This program is started by 'bulkhead backup' and 'bulkhead restore'.");
@@ -38,10 +37,7 @@ int main(int argc, char **argv)
 
     signal(SIGXFSZ, SIG_IGN);
     /* One fd is held for each level of a tree. */
-    if (getrlimit(RLIMIT_NOFILE, &files) == 0) {
-        files.rlim_cur = files.rlim_max;
-        setrlimit(RLIMIT_NOFILE, &files);
-    }
+    fd_raise_limit();
 
     if ((streq(argv[1], "restore") ? archiver_restore : archiver_save)(&options, &err) == 0)
         return EXIT_SUCCESS;

@@ -1,6 +1,5 @@
 #include <signal.h>
 #include <strings.h>
-#include <sys/resource.h>
 #include <time.h>
 
 #include "base/fd.h"
@@ -26,14 +25,11 @@ static void set_up_log(void)
 /* A connection takes two descriptors. A third of them is kept for listeners and the resolver. */
 static int raise_fd_limit(struct gateway *gateway, struct error *err)
 {
-    struct rlimit limit;
+    int r = fd_raise_limit();
 
-    if (getrlimit(RLIMIT_NOFILE, &limit) < 0)
-        return error_set(err, errno, "read the descriptor limit");
-    limit.rlim_cur = limit.rlim_max;
-    if (setrlimit(RLIMIT_NOFILE, &limit) < 0)
-        return error_set(err, errno, "raise the descriptor limit");
-    gateway->connections_max = limit.rlim_cur / 3;
+    if (r < 0)
+        return error_set(err, r, "raise the descriptor limit");
+    gateway->connections_max = (size_t)getdtablesize() / 3;
     return 0;
 }
 

@@ -168,12 +168,8 @@ static int open_files(struct launcher *launcher, struct error *err)
 {
     const struct launcher_config *config = launcher->config;
     const int flags = O_RDONLY | O_DIRECTORY | O_CLOEXEC;
-    struct rlimit files;
 
-    if (getrlimit(RLIMIT_NOFILE, &files) == 0) {
-        files.rlim_cur = files.rlim_max;
-        setrlimit(RLIMIT_NOFILE, &files);
-    }
+    fd_raise_limit();
     fd_grow_table();
     if ((launcher->state_fd = open(config->state_dir, flags)) < 0)
         return error_set(err, errno, "open %s", config->state_dir);
