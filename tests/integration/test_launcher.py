@@ -13,6 +13,7 @@ import pytest
 from harness import bulkhead, example_spec, run, shell_spec, wait_for
 from harness.host import BULKHEAD, bind
 from harness.probe import fd_count, named, status_of
+from harness.host import tree
 
 LONG = bool(os.environ.get("BULKHEAD_TEST_LONG"))
 CYCLES = 500 if LONG else 20
@@ -266,8 +267,8 @@ def census(daemon):
         "processes": len(daemon.pids()),
         "fds": [fd_count(pid) for pid in (daemon.pid, manager, gateway)],
         "mounts": Path(f"/proc/{daemon.pid}/mountinfo").read_text().count("\n"),
-        "files": sorted(str(path.relative_to(daemon.state)) for path in daemon.state.rglob("*")),
-        "cgroups": sum(path.is_dir() for path in Path(daemon.process.cgroup.path).rglob("*")),
+        "files": sorted(str(path.relative_to(daemon.state)) for path in tree(daemon.state)),
+        "cgroups": sum(path.is_dir() for path in tree(daemon.process.cgroup.path)),
     }
 
 

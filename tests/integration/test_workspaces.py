@@ -6,6 +6,7 @@ import pytest
 
 from harness import McpError, shell_spec, wait_for
 from harness.agentarea import wait_state
+from harness.host import tree
 
 VOLUME = [{"name": "data", "target": "/data"}]
 
@@ -60,7 +61,8 @@ def assert_gone(daemon, workspace, instance, token):
     daemon.api.get(f"/instances/{instance.id}", expect=404)
     daemon.api.with_token(token).get(instance.path, expect=401)
     assert daemon.api.get(f"/secrets?workspace_id={workspace}").json["total"] == 0
-    wait_for(lambda: not list(daemon.state.rglob(f"of-{workspace}")), "its files to go")
+    wait_for(lambda: f"of-{workspace}" not in {path.name for path in tree(daemon.state)},
+             "its files to go")
 
 
 def test_removing_a_workspace_removes_all_of_it_and_only_it(daemon):

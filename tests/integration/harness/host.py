@@ -48,6 +48,12 @@ def give(path):
     return path
 
 
+def tree(directory):
+    """Every path below a directory. Unlike rglob(), it bears with one that is being emptied."""
+    return [Path(parent, name) for parent, folders, files in os.walk(directory)
+            for name in folders + files]
+
+
 def require_tool(name):
     """The path of a program that not every distribution packages. Only CI must have them all."""
     path = shutil.which(name, path=f"{TOOLS}:/usr/local/bin:/usr/bin")
