@@ -53,9 +53,8 @@ void ask_relay(struct lane *lane, const struct rpc_message *request)
     AUTO_BUF struct buf out = { 0 };
 
     if (!ask) {
-        emit_error(&out, request->id, RPC_INTERNAL_ERROR, "the client has too many questions open",
-                   (struct span){ 0 });
-        child_send(lane->child, &out);
+        child_refuse(lane->child, request->id, RPC_INTERNAL_ERROR,
+                     "the client has too many questions open");
         return;
     }
     emit_replaced(&out, request->text, request->id, id_of(ask));

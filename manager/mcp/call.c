@@ -1,5 +1,6 @@
 #include "manager/audit/audit.h"
 #include "manager/mcp/internal.h"
+#include "manager/mcp/mirror.h"
 #include "manager/policy/policy.h"
 
 #include "base/units.h"
@@ -10,7 +11,7 @@
 /* A ping keeps nothing awake, and a listen stream is a place to hear things, not work. */
 static bool is_work(const struct call *call)
 {
-    return call->exchange && call->method != RPC_LISTEN && call->method != RPC_PING;
+    return !call->done && call->method != RPC_LISTEN && call->method != RPC_PING;
 }
 
 static struct span copy_name(char *storage, struct span name)
@@ -21,13 +22,19 @@ static struct span copy_name(char *storage, struct span name)
     return (struct span){ storage, name.len };
 }
 
+static struct span capabilities_of(const struct call *call, const struct rpc_message *request)
+{
+    if (call->session)
+        return scan_get(span_of_buf(&call->session->greeting), "capabilities");
+    if (call->lane->abilities)
+        return scan_get(lane_greeting(call->lane), "capabilities");
+    return request->capabilities;
+}
+
 static void note_details(struct call *call, const struct rpc_message *request)
 {
     if (call->method == RPC_TOOLS_LIST || call->method == RPC_PROMPTS_LIST) {
-        struct span greeting =
-            call->session ? span_of_buf(&call->session->greeting) : (struct span){ 0 };
-        call->profile = cache_profile(call->session ? scan_get(greeting, "capabilities")
-                                                    : request->capabilities);
+        call->profile = cache_profile(capabilities_of(call, request));
         call->paged = scan_kind(scan_get(request->params, "cursor")) == SCAN_STRING;
     }
     call->tasked = call->session && request->task.data;
@@ -40,11 +47,13 @@ struct call *call_new(struct exchange *exchange, struct api_request *req, struct
 {
     struct bridge *bridge = lane->bridge;
     bool listens = request->method == RPC_LISTEN;
+    /* It has been checked against the Mcp-Name header, which bounds it. */
+    struct span subject = lane->abilities ? mirror_name(request) : (struct span){ 0 };
+    size_t names_len = request->id.len + request->progress_token.len + subject.len;
     struct call *call = NULL;
 
     bool full = listens ? bridge->listeners >= MAX_LISTENERS : bridge->calls >= MAX_CALLS;
-    if (full ||
-        !(call = calloc(1, sizeof(*call) + request->id.len + request->progress_token.len))) {
+    if (full || !(call = calloc(1, sizeof(*call) + names_len))) {
         exchange_refuse(exchange, request->id, 503, RPC_INTERNAL_ERROR,
                         full ? "this instance has too many requests open; try again shortly"
                              : "out of memory",
@@ -58,6 +67,7 @@ struct call *call_new(struct exchange *exchange, struct api_request *req, struct
     call->method = request->method;
     call->id = copy_name(call->names, request->id);
     call->token = copy_name(call->names + request->id.len, request->progress_token);
+    call->subject = copy_name(call->names + names_len - subject.len, subject);
     call->audit = audit_call_begin(req, bridge->instance, request);
     note_details(call, request);
 
@@ -113,6 +123,23 @@ void call_move(struct call *call, struct call_list *list)
         bridge_kick(lane->bridge);
 }
 
+void call_transfer(struct call *call, struct lane *lane)
+{
+    call_move(call, NULL);
+    call->lane = lane;
+    call_move(call, &lane->waiting);
+    if (lane->state == LANE_VACANT)
+        pool_enqueue(lane);
+}
+
+static void leave_exchange(struct call *call)
+{
+    struct exchange *exchange = take_ptr(call->exchange);
+
+    TAILQ_REMOVE(&exchange->calls, call, exchange_link);
+    exchange_release(exchange);
+}
+
 static void end_audit(struct call *call, enum audit_outcome outcome, struct span response)
 {
     audit_call_end(take_ptr(call->audit), outcome, response.data, response.len);
@@ -121,24 +148,22 @@ static void end_audit(struct call *call, enum audit_outcome outcome, struct span
 void call_free(struct call *call)
 {
     struct bridge *bridge = call->lane->bridge;
-    struct exchange *exchange = call->exchange;
 
     if (call->list == &call->lane->listeners)
         notice_listener_gone(call);
     if (call->rounds > 0)
         ask_forget(call->session, call);
+    pause_forget(call);
     call_move(call, NULL);
     call_drop_input(call);
     bridge->held_bytes -= call->text.len;
 
-    if (exchange) {
-        bridge->calls -= is_work(call);
-        bridge->listeners -= call->method == RPC_LISTEN;
-        if (call->session)
-            call->session->calls--;
-        TAILQ_REMOVE(&exchange->calls, call, exchange_link);
-        exchange_release(exchange);
-    }
+    bridge->calls -= is_work(call);
+    bridge->listeners -= !call->done && call->method == RPC_LISTEN;
+    if (call->session)
+        call->session->calls--;
+    if (call->exchange)
+        leave_exchange(call);
     buf_done(&call->text);
     free(call);
 }
@@ -155,8 +180,16 @@ void call_conclude(struct call *call, const struct rpc_message *response)
 void call_fail(struct call *call, int status, int code, const char *message)
 {
     end_audit(call, code == RPC_INTERNAL_ERROR ? AUDIT_FAILED : AUDIT_ERROR, (struct span){ 0 });
-    exchange_refuse(call->exchange, call->id, status, code, message, (struct span){ 0 });
+    if (call->exchange)
+        exchange_refuse(call->exchange, call->id, status, code, message, (struct span){ 0 });
     call_free(call);
+}
+
+void call_detach(struct call *call, struct span response)
+{
+    end_audit(call, AUDIT_OK, response);
+    exchange_answer(call->exchange, call->id, response, 200);
+    leave_exchange(call);
 }
 
 static void deliver(struct call *call, const struct buf *response, bool is_error, int status)
@@ -216,11 +249,6 @@ void call_respond(struct call *call, const struct rpc_message *response, bool mo
             to_modern && is_error ? modern_http_status(rpc_error_code(response)) : 200);
 }
 
-static bool may_hold(const struct bridge *bridge, size_t bytes)
-{
-    return bytes <= HELD_BODIES * bridge->settings->max_body_bytes;
-}
-
 static int refuse_to_hold(struct call *call)
 {
     call_fail(call, 503, RPC_INTERNAL_ERROR,
@@ -235,7 +263,7 @@ int call_keep(struct call *call, struct span text)
 
     if (text.data == call->text.data)
         return 0;
-    if (!may_hold(bridge, others + text.len) || span_keep(&call->text, text) < 0)
+    if (!bridge_may_hold(bridge, others + text.len) || span_keep(&call->text, text) < 0)
         return refuse_to_hold(call);
     bridge->held_bytes = others + text.len;
     return 0;
@@ -245,7 +273,7 @@ int call_charge_input(struct call *call, size_t bytes)
 {
     struct bridge *bridge = call->lane->bridge;
 
-    if (!may_hold(bridge, bridge->held_bytes + bytes))
+    if (!bridge_may_hold(bridge, bridge->held_bytes + bytes))
         return refuse_to_hold(call);
     bridge->held_bytes += bytes;
     call->input_bytes += bytes;
@@ -265,12 +293,12 @@ bool call_needs_text(const struct call *call)
     return (call->session && call->lane->modern) || call->method == RPC_SUBSCRIBE;
 }
 
-void call_parse(const struct call *call, struct rpc_message *request)
+void call_parse(const struct call *call, struct rpc_message *message)
 {
     const char *problem;
 
     /* It parsed when it came. */
-    (void)rpc_parse(span_of_buf(&call->text), request, &problem);
+    (void)rpc_parse(span_of_buf(&call->text), message, &problem);
 }
 
 static void write_request(struct buf *out, const struct call *call,
@@ -290,10 +318,17 @@ static void write_request(struct buf *out, const struct call *call,
         emit_replaced2(out, request->text, request->id, id, request->progress_token, id);
 }
 
+void call_run(struct call *call)
+{
+    uint64_t timeout_ms = call->lane->bridge->settings->call_timeout_ms;
+
+    call_move(call, &call->lane->running);
+    call->deadline_ms = timeout_ms ? clock_now_ms() + timeout_ms : 0;
+}
+
 void call_send(struct call *call, const struct rpc_message *request)
 {
     struct lane *lane = call->lane;
-    const struct settings *settings = lane->bridge->settings;
     struct child *child = lane->child;
 
     if (!child_has_room(child, request->text.len)) {
@@ -311,8 +346,7 @@ void call_send(struct call *call, const struct rpc_message *request)
         lane->bridge->held_bytes -= call->text.len;
         buf_done(&call->text);
     }
-    call_move(call, &lane->running);
-    call->deadline_ms = settings->call_timeout_ms ? clock_now_ms() + settings->call_timeout_ms : 0;
+    call_run(call);
 }
 
 static void cancel_upstream(struct call *call, struct span reason)
@@ -337,7 +371,7 @@ void call_expire(struct call *call)
     char limit[UNITS_TEXT_SIZE], why[200];
 
     cancel_upstream(call, SPAN_LITERAL("\"timed out\""));
-    if (!call->exchange) {
+    if (call->done) {
         call_conclude(call, NULL);
         return;
     }

@@ -43,10 +43,8 @@ static void finish(struct lane *lane, bool complete)
     emit_member(&result, "tools", span_of_buf(&lane->catalog));
     emit_close(&result);
     if (complete && !lane->catalog.failed && (!lane->touched || lane == bridge->shared)) {
-        struct span greeting =
-            lane->owner ? span_of_buf(&lane->owner->greeting) : bridge_greeting();
-        cache_put(bridge, RPC_TOOLS_LIST, cache_profile(scan_get(greeting, "capabilities")),
-                  span_of_buf(&result));
+        struct span capabilities = scan_get(lane_greeting(lane), "capabilities");
+        cache_put(bridge, RPC_TOOLS_LIST, cache_profile(capabilities), span_of_buf(&result));
     }
     if (bridge->preparation == PREPARATION_BEGUN)
         bridge->preparation = PREPARATION_DONE;

@@ -262,6 +262,14 @@ void child_notify(struct child *child, enum rpc_method method, struct span param
     wire_end_line(&child->wire);
 }
 
+void child_refuse(struct child *child, struct span id, int code, const char *message)
+{
+    AUTO_BUF struct buf out = { 0 };
+
+    emit_error(&out, id, code, message, (struct span){ 0 });
+    child_send(child, &out);
+}
+
 void child_cancel(struct child *child, int64_t id, struct span reason)
 {
     AUTO_BUF struct buf params = { 0 };

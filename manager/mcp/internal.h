@@ -24,6 +24,12 @@ static inline bool bridge_server_is_modern(const struct bridge *bridge)
     return bridge->server.discovery.len > 0;
 }
 
+/* Whether held_bytes may rise to that. */
+static inline bool bridge_may_hold(const struct bridge *bridge, size_t bytes)
+{
+    return bytes <= HELD_BODIES * bridge->settings->max_body_bytes;
+}
+
 /* child.c: one server process */
 
 /* Both report failure in err. A child lives until its exit is reported, or child_free(). */
@@ -39,6 +45,8 @@ void child_send(struct child *child, const struct buf *line);
 int64_t child_request(struct child *child, enum rpc_method method, struct span params, bool modern);
 void child_notify(struct child *child, enum rpc_method method, struct span params);
 void child_cancel(struct child *child, int64_t id, struct span reason);
+/* Answers one of the server's requests with an error. */
+void child_refuse(struct child *child, struct span id, int code, const char *message);
 /* Puts what a server wrote in its instance's log, up to a rate. */
 void child_log(struct child *child, const char *text, size_t len);
 
@@ -65,8 +73,14 @@ void pool_tick(struct bridge *bridge, uint64_t now_ms);
 /* lane.c */
 
 struct lane *lane_new(struct bridge *bridge, struct session *owner);
-/* caller is NULL for the lane that all share. NULL for want of memory. */
-struct lane *lane_shared(struct bridge *bridge, const char *caller);
+/* With no caller and no abilities, the lane that all share. NULL for want of memory. */
+struct lane *lane_shared(struct bridge *bridge, const char *caller, unsigned abilities);
+/* The lane of a modern client with these capabilities, or NULL likewise. */
+struct lane *lane_for_modern(struct bridge *bridge, const char *caller, struct span capabilities);
+/* Gives up a lane with abilities, if the server has turned out modern or must now be shared. */
+void lane_rejoin(struct lane *lane);
+/* The params of its `initialize`. */
+struct span lane_greeting(const struct lane *lane);
 /* Its calls must have ended. Stops its process. */
 void lane_free(struct lane *lane);
 void lane_bind(struct lane *lane, struct child *child);
@@ -101,6 +115,8 @@ MUST_USE int call_internal(struct lane *lane, enum rpc_method method, struct spa
 /* Ends one of those. */
 void call_conclude(struct call *call, const struct rpc_message *response);
 void call_move(struct call *call, struct call_list *list);
+/* Makes a waiting call wait for another lane. */
+void call_transfer(struct call *call, struct lane *lane);
 /* Keeps a copy of the request. On failure the call has been answered. */
 MUST_USE int call_keep(struct call *call, struct span text);
 /* Counts what is kept for its retry, and fails like call_keep(). */
@@ -109,9 +125,13 @@ void call_drop_input(struct call *call);
 /* Whether it must be kept once it is sent: a modern server may want it again, with input, and a
  * subscription is noted when it succeeds. */
 bool call_needs_text(const struct call *call);
-/* The kept request, taken apart again. */
-void call_parse(const struct call *call, struct rpc_message *request);
+/* The kept text, taken apart again. */
+void call_parse(const struct call *call, struct rpc_message *message);
 void call_send(struct call *call, const struct rpc_message *request);
+/* Waits for the answer to its upstream id. */
+void call_run(struct call *call);
+/* Gives its client this response and parts with it; the call itself lives on, paused. */
+void call_detach(struct call *call, struct span response);
 /* A server's response, or one from the cache, in the era that it was written in. */
 void call_respond(struct call *call, const struct rpc_message *response, bool modern,
                   struct span server_info);
@@ -125,6 +145,11 @@ void call_cancel(struct call *call, struct span reason);
 void call_expire(struct call *call);
 void call_free(struct call *call);
 struct call *call_find(const struct call_list *list, struct span upstream_id);
+
+static inline bool call_is_paused(const struct call *call)
+{
+    return !call->exchange && !call->done;
+}
 
 /* exchange.c: HTTP responses */
 
@@ -207,7 +232,7 @@ void relay_message(struct child *child, const struct rpc_message *message);
 /* Ends the call that an unusable line was the answer to. False if there is none. */
 bool relay_fault(struct child *child, const struct skim *skim, const char *why);
 
-/* ask.c: a server's questions to a client */
+/* ask.c: a server's questions to a legacy client */
 
 void ask_relay(struct lane *lane, const struct rpc_message *request);
 void ask_withdraw(struct lane *lane, const struct rpc_message *cancellation);
@@ -216,6 +241,19 @@ void ask_for_input(struct call *call, struct span result);
 void ask_answered(struct session *session, const struct rpc_message *response);
 /* Drops those made for this call; for NULL, those of the session's process. */
 void ask_forget(struct session *session, const struct call *call);
+
+/* pause.c: a legacy server's questions to a modern client */
+
+void pause_ask(struct lane *lane, const struct rpc_message *request);
+void pause_withdraw(struct lane *lane, struct span id);
+/* Finds the call of each question in doubt that now can have one alone, and asks its client. */
+void pause_settle(struct lane *lane, uint64_t now_ms);
+/* Whether the request was the retry of a paused call, in which case it has been dealt with. */
+bool pause_resume(struct call *retry, const struct rpc_message *request);
+/* The server has answered a paused call without waiting for its client. */
+void pause_keep_answer(struct call *call, const struct rpc_message *response);
+/* Refuses the questions that a call leaves behind. */
+void pause_forget(struct call *call);
 
 /* notice.c: subscriptions, listen streams and change notices */
 

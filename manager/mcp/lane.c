@@ -17,6 +17,7 @@ struct lane *lane_new(struct bridge *bridge, struct session *owner)
     TAILQ_INIT(&lane->parked);
     TAILQ_INIT(&lane->listeners);
     TAILQ_INIT(&lane->subscriptions);
+    TAILQ_INIT(&lane->questions);
     TAILQ_INIT(&lane->tasks);
     if (owner)
         TAILQ_INSERT_TAIL(&bridge->lanes, lane, link);
@@ -25,18 +26,64 @@ struct lane *lane_new(struct bridge *bridge, struct session *owner)
     return lane;
 }
 
-struct lane *lane_shared(struct bridge *bridge, const char *caller)
+struct lane *lane_shared(struct bridge *bridge, const char *caller, unsigned abilities)
 {
     struct lane *lane;
 
-    if (str_empty(caller))
+    if (!caller[0] && !abilities)
         return bridge->shared;
     for (lane = TAILQ_FIRST(&bridge->lanes); lane && !lane->owner; lane = TAILQ_NEXT(lane, link))
-        if (streq(lane->caller, caller))
+        if (streq(lane->caller, caller) && lane->abilities == abilities)
             return lane;
-    if ((lane = lane_new(bridge, NULL)))
-        str_copy(lane->caller, sizeof(lane->caller), caller);
-    return lane;
+    if (!(lane = lane_new(bridge, NULL)))
+        return NULL;
+
+    str_copy(lane->caller, sizeof(lane->caller), caller);
+    lane->abilities = abilities;
+    if (abilities)
+        translate_greeting(&lane->greeting, abilities);
+    if (!lane->greeting.failed)
+        return lane;
+    lane_free(lane);
+    return NULL;
+}
+
+/* A legacy process is told its clients' capabilities once, and what it asks must reach no other
+ * token. A modern one learns them from each request, and asks in its answer. */
+struct lane *lane_for_modern(struct bridge *bridge, const char *caller, struct span capabilities)
+{
+    enum spec_sessions mode = bridge->instance->spec.sessions;
+    unsigned abilities = mode == SPEC_SESSIONS_SHARED || bridge_server_is_modern(bridge)
+                             ? 0
+                             : abilities_from_json(capabilities);
+
+    return lane_shared(bridge, abilities || mode == SPEC_SESSIONS_ISOLATED ? caller : "",
+                       abilities);
+}
+
+void lane_rejoin(struct lane *lane)
+{
+    struct bridge *bridge = lane->bridge;
+    struct call *call, *next;
+
+    if (!lane->abilities || lane->state != LANE_VACANT ||
+        (!bridge_server_is_modern(bridge) &&
+         bridge->instance->spec.sessions != SPEC_SESSIONS_SHARED))
+        return;
+    struct lane *plain = lane_for_modern(bridge, lane->caller, (struct span){ 0 });
+    if (!plain)
+        lane_refuse_waiting(lane, "out of memory");
+    TAILQ_FOREACH_SAFE(call, &lane->waiting, link, next)
+        call_transfer(call, plain);
+    TAILQ_FOREACH_SAFE(call, &lane->listeners, link, next)
+        notice_end_listener(call);
+}
+
+struct span lane_greeting(const struct lane *lane)
+{
+    if (lane->owner)
+        return span_of_buf(&lane->owner->greeting);
+    return lane->abilities ? span_of_buf(&lane->greeting) : bridge_greeting();
 }
 
 void lane_free(struct lane *lane)
@@ -45,6 +92,7 @@ void lane_free(struct lane *lane)
         child_stop(lane->child, "the session has ended");
     pool_dequeue(lane);
     TAILQ_REMOVE(&lane->bridge->lanes, lane, link);
+    buf_done(&lane->greeting);
     buf_done(&lane->result);
     free(lane);
 }
@@ -179,15 +227,10 @@ static void fail_greeting(struct lane *lane, const struct rpc_message *response)
     child_stop(lane->child, buf_str(&why));
 }
 
-static struct span greeting_of(const struct lane *lane)
-{
-    return lane->owner ? span_of_buf(&lane->owner->greeting) : bridge_greeting();
-}
-
 /* A refusal of one client's odd handshake says nothing about the next client's. */
 static void note_refusal(struct lane *lane, const struct rpc_message *response)
 {
-    struct span asked = scan_get(greeting_of(lane), "protocolVersion");
+    struct span asked = scan_get(lane_greeting(lane), "protocolVersion");
     int code = rpc_error_code(response);
 
     if (code == RPC_METHOD_NOT_FOUND ||
@@ -219,7 +262,7 @@ static void on_greeted(struct lane *lane, const struct rpc_message *response)
     if (!child->lane)
         return;
     lane->offers = offers_from_result(response->result);
-    cache_put(bridge, RPC_INITIALIZE, cache_profile(scan_get(greeting_of(lane), "capabilities")),
+    cache_put(bridge, RPC_INITIALIZE, cache_profile(scan_get(lane_greeting(lane), "capabilities")),
               response->result);
     child_notify(child, RPC_INITIALIZED, (struct span){ 0 });
     begin_service(lane);
@@ -253,7 +296,7 @@ void lane_bind(struct lane *lane, struct child *child)
 
     /* Before the server is ready, the lifecycle keeps the time. */
     uint64_t timeout_ms = bridge->ready ? bridge->settings->startup_timeout_ms : 0;
-    if (call_internal(lane, RPC_INITIALIZE, greeting_of(lane), timeout_ms, on_greeted) < 0) {
+    if (call_internal(lane, RPC_INITIALIZE, lane_greeting(lane), timeout_ms, on_greeted) < 0) {
         lane_refuse_waiting(lane, "out of memory");
         child_stop(child, "out of memory");
     }
@@ -277,12 +320,8 @@ static void fail_all(struct call_list *list, int status, const char *why)
 {
     struct call *call, *next;
 
-    TAILQ_FOREACH_SAFE(call, list, link, next) {
-        if (call->exchange)
-            call_fail(call, status, RPC_INTERNAL_ERROR, why);
-        else
-            call_free(call);
-    }
+    TAILQ_FOREACH_SAFE(call, list, link, next)
+        call_fail(call, status, RPC_INTERNAL_ERROR, why);
 }
 
 void lane_vacate(struct lane *lane, const char *why)
@@ -302,6 +341,7 @@ void lane_vacate(struct lane *lane, const char *why)
 
     fail_all(&lane->running, 200, why);
     fail_all(&lane->parked, 200, why);
+    pause_settle(lane, clock_now_ms()); /* with no call left, that drops every question */
     TAILQ_FOREACH(call, &lane->listeners, link)
         call->upstream_id = 0;
     if (lane->owner)
@@ -332,8 +372,9 @@ static struct call *first_overdue(const struct call_list *list, uint64_t now_ms)
 /* Tokens come and go. Until the bridge is ready, a lane may still have a process to go back to. */
 static bool is_spent(const struct lane *lane)
 {
-    return lane->caller[0] && lane->bridge->ready && lane->state == LANE_VACANT &&
-           TAILQ_EMPTY(&lane->waiting) && TAILQ_EMPTY(&lane->listeners);
+    return (lane->caller[0] || lane->abilities) && lane->bridge->ready &&
+           lane->state == LANE_VACANT && TAILQ_EMPTY(&lane->waiting) &&
+           TAILQ_EMPTY(&lane->listeners);
 }
 
 void lane_tick(struct lane *lane, uint64_t now_ms)
@@ -361,6 +402,7 @@ void lane_tick(struct lane *lane, uint64_t now_ms)
         if (!TAILQ_EMPTY(lists[i]))
             bridge_arm_tick(bridge, TICK_MS);
     }
+    pause_settle(lane, now_ms);
     if (is_spent(lane)) {
         records_delete_lane(lane);
         lane_free(lane);

@@ -92,7 +92,7 @@ static bool header_equals(const struct http_headers *headers, const char *name, 
     return bytes && text_equals((struct span){ bytes, len }, value);
 }
 
-static struct span mirrored_name(const struct rpc_message *request)
+struct span mirror_name(const struct rpc_message *request)
 {
     switch (request->method) {
     case RPC_TOOLS_CALL:
@@ -112,7 +112,7 @@ static struct span mirrored_name(const struct rpc_message *request)
 const char *mirror_check_request(const struct http_headers *headers,
                                  const struct rpc_message *request)
 {
-    struct span name = mirrored_name(request);
+    struct span name = mirror_name(request);
 
     if (!header_equals(headers, "MCP-Protocol-Version", request->version, false))
         return "MCP-Protocol-Version";

@@ -8,6 +8,9 @@
 #include "manager/http/http.h"
 #include "manager/mcp/rpc.h"
 
+/* What Mcp-Name must repeat, or the absent span. */
+struct span mirror_name(const struct rpc_message *request);
+
 /* MCP-Protocol-Version, Mcp-Method and Mcp-Name. */
 const char *mirror_check_request(const struct http_headers *headers,
                                  const struct rpc_message *request);

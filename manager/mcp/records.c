@@ -3,6 +3,7 @@
  *
  *     server            its era
  *     lane/CALLER       a shared lane's process and handshake
+ *     lane/CALLER/N     the same for one with abilities
  *     session/ID        a session, and its own lane's process
  *     cache/METHOD/N    see cache.c
  *
@@ -185,7 +186,20 @@ static void load_lane(struct lane *lane, struct span body)
 
 static void name_lane(const struct lane *lane, char name[NAME_SIZE])
 {
-    snprintf(name, NAME_SIZE, "lane/%s", lane->caller);
+    if (lane->abilities)
+        snprintf(name, NAME_SIZE, "lane/%s/%u", lane->caller, lane->abilities);
+    else
+        snprintf(name, NAME_SIZE, "lane/%s", lane->caller);
+}
+
+/* `name` lacks its "lane/". */
+static struct lane *lane_by_name(struct bridge *bridge, const char *name)
+{
+    size_t len = strcspn(name, "/");
+    char caller[CALLER_ID_SIZE];
+
+    snprintf(caller, sizeof(caller), "%.*s", (int)len, name);
+    return lane_shared(bridge, caller, name[len] ? (unsigned)strtoul(name + len + 1, NULL, 10) : 0);
 }
 
 void records_save_lane(struct lane *lane)
@@ -327,7 +341,7 @@ static void load_record(struct bridge *bridge, const char *name, const char *tex
     else if (streq(name, "server"))
         load_server(bridge, body);
     else if ((rest = str_after(name, "lane/")))
-        load_lane(lane_shared(bridge, rest), body);
+        load_lane(lane_by_name(bridge, rest), body);
     else if ((rest = str_after(name, "session/")))
         load_session(bridge, rest, body);
     else if ((rest = str_after(name, "cache/")))

@@ -36,6 +36,12 @@ static void answer(struct call *call, const struct rpc_message *response)
         call_conclude(call, response);
         return;
     }
+    if (call_is_paused(call)) {
+        pause_keep_answer(call, response);
+        return;
+    }
+    if (lane->abilities)
+        call->upstream_id = 0; /* it has its answer, so no question in doubt is its own */
     if (lane->modern && call->session &&
         scan_string_is(scan_get(response->result, "resultType"), "input_required")) {
         ask_for_input(call, response->result);
@@ -57,6 +63,14 @@ static void answer(struct call *call, const struct rpc_message *response)
     call_respond(call, response, lane->modern, lane->server_info);
 }
 
+/* A paused call is still the server's to answer. */
+static struct call *find_sent(const struct lane *lane, struct span id)
+{
+    struct call *call = call_find(&lane->running, id);
+
+    return call ? call : call_find(&lane->parked, id);
+}
+
 static void relay_response(struct child *child, const struct rpc_message *response)
 {
     struct lane *lane = child->lane;
@@ -68,7 +82,7 @@ static void relay_response(struct child *child, const struct rpc_message *respon
         probe_answered(child, response);
         return;
     }
-    struct call *call = lane ? call_find(&lane->running, response->id) : NULL;
+    struct call *call = lane ? find_sent(lane, response->id) : NULL;
     if (lane && !call)
         call = call_find(&lane->listeners, response->id);
     if (call)
@@ -136,7 +150,9 @@ static void relay_cancellation(struct lane *lane, const struct rpc_message *noti
         ask_withdraw(lane, notice);
         return;
     }
-    struct call *listener = call_find(&lane->listeners, scan_get(notice->params, "requestId"));
+    struct span id = scan_get(notice->params, "requestId");
+    pause_withdraw(lane, id);
+    struct call *listener = call_find(&lane->listeners, id);
     if (listener)
         notice_end_listener(listener);
 }
@@ -155,18 +171,23 @@ static void relay_notification(struct lane *lane, const struct rpc_message *noti
         notice_relay(lane, notice);
 }
 
-/* With several clients behind it, nothing says whom a question is for, and a guess would leak. */
-static void answer_for_clients(struct child *child, const struct rpc_message *request)
+static void relay_request(struct child *child, const struct rpc_message *request)
 {
+    struct lane *lane = child->lane;
     AUTO_BUF struct buf out = { 0 };
 
-    if (request->method == RPC_PING)
+    if (request->method == RPC_PING) {
         emit_result(&out, request->id, SPAN_LITERAL("{}"));
-    else
-        emit_error(&out, request->id, RPC_METHOD_NOT_FOUND,
-                   "this process is shared between clients, so it cannot ask one of them",
-                   (struct span){ 0 });
-    child_send(child, &out);
+        child_send(child, &out);
+    } else if (lane && lane_is_direct(lane)) {
+        ask_relay(lane, request);
+    } else if (lane && lane->abilities && !lane->modern) {
+        pause_ask(lane, request);
+    } else {
+        /* Nothing says whom it is for, and a guess would leak. */
+        child_refuse(child, request->id, RPC_METHOD_NOT_FOUND,
+                     "this process is shared between clients, so it cannot ask one of them");
+    }
 }
 
 void relay_message(struct child *child, const struct rpc_message *message)
@@ -178,19 +199,15 @@ void relay_message(struct child *child, const struct rpc_message *message)
         relay_response(child, message);
     else if (message->kind == RPC_NOTIFICATION && lane)
         relay_notification(lane, message);
-    else if (message->kind == RPC_REQUEST && lane && lane_is_direct(lane) &&
-             message->method != RPC_PING)
-        ask_relay(lane, message);
     else if (message->kind == RPC_REQUEST)
-        answer_for_clients(child, message);
+        relay_request(child, message);
 }
 
 bool relay_fault(struct child *child, const struct skim *skim, const char *why)
 {
     struct digits digits;
     struct span id = span_of_number(skim->id, &digits);
-    struct call *call =
-        child->lane && !skim->has_method ? call_find(&child->lane->running, id) : NULL;
+    struct call *call = child->lane && !skim->has_method ? find_sent(child->lane, id) : NULL;
 
     if (!call)
         return false;
@@ -203,6 +220,9 @@ bool relay_fault(struct child *child, const struct skim *skim, const char *why)
     struct rpc_message response;
     const char *problem;
     emit_error(&out, id, RPC_INTERNAL_ERROR, why, (struct span){ 0 });
-    call_conclude(call, rpc_parse(span_of_buf(&out), &response, &problem) == 0 ? &response : NULL);
+    if (rpc_parse(span_of_buf(&out), &response, &problem) == 0)
+        answer(call, &response);
+    else
+        call_expire(call);
     return true;
 }

@@ -140,7 +140,7 @@ void route_submit(struct call *call, const struct rpc_message *request)
 
 /* These answer what needs no process, and return whether they did. */
 
-static bool answer_modern(struct call *call)
+static bool answer_modern(struct call *call, const struct rpc_message *request)
 {
     struct bridge *bridge = call->lane->bridge;
 
@@ -158,7 +158,7 @@ static bool answer_modern(struct call *call)
         describe(call);
         return true;
     default:
-        return false;
+        return pause_resume(call, request);
     }
 }
 
@@ -225,9 +225,8 @@ static void route_request(struct exchange *exchange, struct api_request *req,
                           struct session *session, const struct rpc_message *request)
 {
     struct bridge *bridge = exchange->bridge;
-    bool by_token = bridge->instance->spec.sessions == SPEC_SESSIONS_ISOLATED;
     struct lane *lane =
-        session ? session->lane : lane_shared(bridge, by_token ? req->caller.id : NULL);
+        session ? session->lane : lane_for_modern(bridge, req->caller.id, request->capabilities);
 
     exchange->has_requests = true;
     if (!lane) {
@@ -236,7 +235,7 @@ static void route_request(struct exchange *exchange, struct api_request *req,
         return;
     }
     struct call *call = call_new(exchange, req, lane, request);
-    if (!call || (session ? answer_legacy(call, request) : answer_modern(call)))
+    if (!call || (session ? answer_legacy(call, request) : answer_modern(call, request)))
         return;
     if (bridge->instance->state == INSTANCE_SLEEPING && !bridge->sandbox &&
         cache_answer(call, request))

@@ -6,7 +6,8 @@
  *
  * An exchange is one HTTP response, and a call is one JSON-RPC request. A lane is a handshake with
  * a replaceable process, the child, behind it. A session is a legacy client's stored record. It
- * has a lane of its own or uses the shared one; modern clients have no session, and always share.
+ * has a lane of its own or uses the shared one. Modern clients have no session, and share a lane:
+ * all of them, or those of one token.
  */
 #pragma once
 
@@ -124,6 +125,8 @@ struct lane {
     struct bridge *bridge;
     struct session *owner;       /* NULL if it is shared */
     char caller[CALLER_ID_SIZE]; /* if it is shared by one token's clients alone, else "" */
+    unsigned abilities;          /* what a legacy process may ask those clients */
+    struct buf greeting;         /* its `initialize` params, if it has abilities */
     struct child *child;
     enum lane_state state;
     uint64_t process_id;     /* of its latest process; 0 before the first */
@@ -160,6 +163,9 @@ struct lane {
     struct buf catalog; /* the array of tools with mirrored arguments; all, while fetching */
     unsigned catalog_pages;
     bool catalog_outdated; /* it changed while it was being fetched */
+
+    TAILQ_HEAD(, question) questions; /* to modern clients */
+    size_t question_count;
 
     TAILQ_HEAD(, task) tasks;
     size_t task_count;
@@ -214,14 +220,15 @@ struct call {
     struct lane *lane;
     struct call_list *list;    /* the one of its lane that it is on, or NULL */
     struct session *session;   /* NULL for a modern client */
-    struct exchange *exchange; /* NULL for the bridge's own, which have `done` */
+    struct exchange *exchange; /* NULL for the bridge's own, which have `done`, and while paused */
     call_done_fn *done;
     struct audit_call *audit;
     enum rpc_method method;
     struct span id, token; /* the client's, in `names` */
-    int64_t upstream_id;   /* also its progress token there; 0 until it is sent */
+    struct span subject;   /* also there, if it may be paused: the tool, prompt or resource */
+    int64_t upstream_id;   /* also its progress token there; 0 unless the server has it */
     uint64_t deadline_ms;  /* 0 for none */
-    struct buf text;       /* the request, where it is needed later */
+    struct buf text;       /* the request, where it is needed later; if paused, the response */
     uint64_t profile;      /* see cache_profile() */
     int log_level;
     bool paged, tasked;

@@ -56,6 +56,14 @@ static void rewrite_request(struct buf *out, const struct rpc_message *request)
     check_output(out, true);
     translate_request_to_modern(out, request, &names, request->params, 1);
     check_output(out, true);
+    translate_question(out, request->text);
+    check_output(out, false);
+
+    /* A server is told exactly what the client declared. */
+    unsigned abilities = abilities_from_json(request->capabilities);
+    translate_greeting(out, abilities);
+    REQUIRE(abilities_from_json(scan_get(span_of_buf(out), "capabilities")) == abilities);
+    check_output(out, false);
 }
 
 static void rewrite_response(struct buf *out, const struct rpc_message *response)

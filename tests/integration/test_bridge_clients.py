@@ -84,8 +84,9 @@ def test_every_official_client_works_with(host, era):
         assert seen == {
             "server": f"sdk-{era}",
             "version": "2026-07-28" if name in ("v2 auto", "v2 pinned") else "2025-11-25",
-            "tools": ["add"],
+            "tools": ["greet", "add"],
             "sum": "5",
+            "greeting": f"hello {name}",
             "note": "a note",
             "progress": 1,
             "errors": [],

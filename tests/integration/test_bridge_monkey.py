@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from harness import McpError
-from harness.bridge import Modern, Session, puppet_spec, rpc, tool_call, value
+from harness.bridge import Modern, Session, puppet_spec, retry, rpc, tool_call, value
 
 SECONDS = 60 if os.environ.get("BULKHEAD_TEST_LONG") else 2
 CLIENTS = 6
@@ -46,16 +46,20 @@ class Monkey:
 
     def echo(self):
         tag = self.chance.random()
-        answer = self.client.answer(tool_call("shuffle", 1, token=1, tag=tag))
+        call = tool_call("shuffle", 1, token=1, tag=tag)
+        answer = self.client.answer(call)
         assert answer["id"] == 1
+        # All clients have one token, so a question that an abandoned call asks late can come here.
+        while "requestState" in answer.get("result", {}):
+            answer = self.client.answer({**retry(call, answer["result"], {}), "id": 1})
         if "result" in answer:
             assert value(answer) == tag
             self.echoes += 1
 
     def leave_a_call(self):
-        name, arguments = self.chance.choice(
-            [("hold", {"tag": 0}), ("ask", {"method": "roots/list"}), ("sleep", {"seconds": 0.05})]
-        )
+        ask = ("ask", {"method": self.chance.choice(["roots/list", "elicitation/create"])})
+        calls = [("hold", {"tag": 0}), ask, ("sleep", {"seconds": 0.05})]
+        name, arguments = self.chance.choice(calls)
         self.open(tool_call(name, 2, token=2, **arguments))
 
     def hang_up(self):
@@ -110,12 +114,15 @@ class Monkey:
         return self.echoes
 
 
-@pytest.mark.parametrize("era, mode", [("legacy", "shared"), ("modern", "auto"), ("dual", "auto")])
+@pytest.mark.parametrize(
+    "era, mode", [("legacy", "shared"), ("legacy", "auto"), ("modern", "auto"), ("dual", "auto")]
+)
 def test_monkeys(make_daemon, era, mode):
     daemon = make_daemon(BULKHEAD_MAX_SESSION_PROCESSES=CLIENTS + 2, BULKHEAD_CALL_TIMEOUT="5s")
     instance = daemon.create(puppet_spec(era, sessions=mode))
     # Where all share one process, each crash restarts the sandbox, after a longer pause each time.
-    crashes = [1000] * CLIENTS if era == "dual" else [1, 1] + [0] * (CLIENTS - 2)
+    apart = mode == "auto" and era != "modern"
+    crashes = [1000] * CLIENTS if apart else [1, 1] + [0] * (CLIENTS - 2)
     monkeys = [Monkey(instance, f"{era}{n}", count) for n, count in enumerate(crashes)]
     with ThreadPoolExecutor(CLIENTS) as pool:
         print(list(pool.map(Monkey.run, monkeys)))

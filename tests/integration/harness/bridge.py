@@ -27,6 +27,13 @@ def tool_call(tool, id=1, token=None, **arguments):
     return rpc("tools/call", {"name": tool, "arguments": arguments, **meta}, id)
 
 
+def retry(call, asked, response):
+    """The call again, with one response to each request of its `input_required` result."""
+    responses = dict.fromkeys(asked["inputRequests"], response)
+    params = {**call["params"], "inputResponses": responses, "requestState": asked["requestState"]}
+    return {**call, "id": "retry", "params": params}
+
+
 def value(message):
     """What a puppet's tool answered."""
     return json.loads(message["result"]["content"][0]["text"])

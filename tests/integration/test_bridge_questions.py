@@ -1,0 +1,249 @@
+"""A legacy server's sampling and elicitation, as `input_required` to a modern client."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from harness import NODE_MODULES, Instance, node_server_spec, wait_for
+from harness.bridge import Modern, notice, puppet_spec, retry, rpc, tool_call, value
+from harness.wire import new_token
+
+ELICIT, SAMPLE = "elicitation/create", "sampling/createMessage"
+ABLE = {"elicitation": {}, "sampling": {}}
+ASK = tool_call("ask", method=ELICIT, params={"message": "who?"})
+YES = {"action": "accept"}
+PROGRESS = notice("progress", progressToken="$TOKEN", progress=1)
+
+
+@pytest.fixture(scope="module")
+def host(make_module_daemon):
+    return make_module_daemon(BULKHEAD_HOST_MOUNTS=NODE_MODULES)
+
+
+@pytest.fixture
+def instance(host):
+    instance = host.create(puppet_spec())
+    yield instance
+    instance.delete()
+
+
+@pytest.fixture
+def client(instance):
+    return Modern(instance, ABLE)
+
+
+def question(id, message="?"):
+    return json.dumps(rpc(ELICIT, {"message": message}, id))
+
+
+def paused(client, call):
+    result = client.answer(call, expect=200)["result"]
+    assert result["resultType"] == "input_required", result
+    return result
+
+
+def messages(result):
+    return [request["params"]["message"] for request in result["inputRequests"].values()]
+
+
+def answers(client):
+    """The responses that the client's process has received, by id."""
+    return {m["id"]: m for m in client.use("whoami")["seen"] if "method" not in m}
+
+
+def asks_seen(client):
+    return sum(call["params"]["name"] == "ask" for call in client.seen("tools/call"))
+
+
+@pytest.mark.parametrize("mode", ["auto", "isolated"])
+@pytest.mark.parametrize("method", [ELICIT, SAMPLE])
+def test_a_question_is_answered_by_the_retry(host, mode, method):
+    client = Modern(host.create(puppet_spec(sessions=mode)), ABLE)
+    call = tool_call("ask", method=method, params={"n": 2**64 + 1})
+    asked = paused(client, call)
+    assert list(asked["inputRequests"].values()) == [{"method": method, "params": {"n": 2**64 + 1}}]
+
+    answer = client.answer(retry(call, asked, YES))
+    assert (answer["id"], answer["result"]["resultType"]) == ("retry", "complete")
+    assert value(answer) == {"result": YES}
+    assert asks_seen(client) == 1
+
+
+def test_server_everything_samples_and_elicits(host):
+    instance = host.create(node_server_spec("server-everything"))
+    client = Modern(instance, ABLE)
+    said = {"role": "assistant", "model": "m", "content": {"type": "text", "text": "a sample"}}
+    for name, arguments, response, shown in [
+        ("trigger-sampling-request", {"prompt": "hi"}, said, "a sample"),
+        ("trigger-elicitation-request", {}, {**YES, "content": {"name": "a name"}}, "a name"),
+    ]:
+        call = tool_call(name, **arguments)
+        assert shown in json.dumps(client.answer(retry(call, paused(client, call), response)))
+    plain = [tool["name"] for tool in Modern(instance).request("tools/list")["tools"]]
+    assert "echo" in plain and "trigger-sampling-request" not in plain
+    instance.delete()
+
+
+@pytest.mark.parametrize(
+    "declared, told, allowed",
+    [
+        ({"roots": {}}, {}, []),
+        ({"elicitation": {"form": {}}, "roots": {}}, {"elicitation": {}}, ["form"]),
+        ({"elicitation": {"url": {}}}, {"elicitation": {"url": {}}}, ["url"]),
+        ({"sampling": {"other": {}}}, {"sampling": {}}, ["sample"]),
+        ({"sampling": {"tools": {}}}, {"sampling": {"tools": {}}}, ["sample", "tools"]),
+    ],
+)
+def test_only_what_was_declared_is_asked(instance, declared, told, allowed):
+    client = Modern(instance, declared)
+    assert client.seen("initialize")[0]["params"]["capabilities"] == told
+    for name, method, params in [
+        ("form", ELICIT, {}),
+        ("url", ELICIT, {"mode": "url", "elicitationId": "e"}),
+        ("sample", SAMPLE, {}),
+        ("tools", SAMPLE, {"tools": []}),
+        ("roots", "roots/list", {}),
+    ]:
+        call = tool_call("ask", method=method, params=params)
+        if name in allowed:
+            asked = paused(client, call)
+            assert "elicitationId" not in json.dumps(asked)
+            assert value(client.answer(retry(call, asked, YES))) == {"result": YES}
+        else:
+            assert value(client.answer(call))["error"]["code"] == -32601
+
+
+@pytest.mark.parametrize(
+    "era, mode, processes", [("legacy", "auto", 4), ("legacy", "shared", 1), ("dual", "auto", 1)]
+)
+def test_who_shares_a_process(host, era, mode, processes):
+    instance = host.create(puppet_spec(era, sessions=mode))
+    token = new_token(host, "default")
+    clients = [Modern(instance), Modern(instance, token=token), Modern(instance, {"sampling": {}})]
+    clients += [Modern(instance, ABLE), Modern(instance, ABLE), Modern(instance, ABLE, token)]
+    assert len({client.process() for client in clients}) == processes
+    instance.delete()
+
+
+def test_a_client_that_comes_before_the_era_is_known_shares_too(host):
+    with ThreadPoolExecutor() as pool:
+        creation = pool.submit(host.create, puppet_spec("modern", "slow"), "early")
+        wait_for(lambda: host.api.get("/instances/early").status == 200, "the instance")
+        first = Modern(Instance(host, "early", "default", None), ABLE).process()
+    assert Modern(creation.result()).process() == first
+
+
+def test_a_ticket_is_good_once_for_its_own_call_and_token(host, instance, client):
+    asked = paused(client, ASK)
+    forged = {**asked, "requestState": asked["requestState"][:-4] + "zzzz"}
+    for sender, call in [
+        (Modern(instance, ABLE, new_token(host, "default")), retry(ASK, asked, YES)),
+        (Modern(instance), retry(ASK, asked, YES)),
+        (client, retry(tool_call("echo"), asked, YES)),
+        (client, retry(rpc("prompts/get", {"name": "ask"}), asked, YES)),
+        (client, retry(ASK, forged, YES)),
+    ]:
+        assert "no such call" in sender.answer(call)["error"]["message"]
+
+    assert value(client.answer(retry(ASK, asked, YES))) == {"result": YES}
+    assert client.answer(retry(ASK, asked, YES))["error"]["code"] == -32602
+    assert asks_seen(client) == 1
+
+
+def test_what_is_left_unanswered_is_asked_again(client):
+    call = tool_call("emit", lines=[question("a", "first"), question("b", "second")], answer=False)
+    asked = paused(client, call)
+    assert answers(client) == {}
+    asked = paused(client, retry(call, asked, "not an object"))
+    assert messages(asked) == ["first", "second"]
+
+    first = dict([next(iter(asked["inputRequests"].items()))])
+    assert messages(paused(client, retry(call, {**asked, "inputRequests": first}, YES))) == [
+        "second"
+    ]
+    assert answers(client) == {"a": {"jsonrpc": "2.0", "id": "a", "result": YES}}
+
+
+def test_an_answer_that_does_not_wait_is_kept_for_the_retry(client):
+    withdrawal = notice("cancelled", requestId="a")
+    call = tool_call("emit", lines=[question("a"), withdrawal])
+    asked = paused(client, call)
+    assert answers(client) == {}
+    assert value(client.answer(retry(call, asked, YES))) == "emitted"
+    assert answers(client) == {}
+
+
+def test_a_question_waits_until_one_call_can_have_caused_it(instance, client):
+    bystander = Modern(instance, ABLE)
+    held = bystander.hold("b")
+    with ThreadPoolExecutor() as pool:
+        asking = pool.submit(paused, client, ASK)
+        wait_for(lambda: asks_seen(client), "the call")
+        later = bystander.open(tool_call("emit", token=1, lines=[PROGRESS], answer=False))
+        assert not asking.done()
+        bystander.use("release")
+        assert [value(message) for message in held.rest()] == ["b"]
+        assert value(client.answer(retry(ASK, asking.result(), YES))) == {"result": YES}
+    later.close()
+
+
+def test_a_question_that_stays_in_doubt_is_refused(host, instance, client):
+    held = Modern(instance, ABLE).hold("b")
+    assert "several calls" in client.use("ask", method=ELICIT)["error"]["message"]
+    assert "any of 2 calls" in host.cli("logs", instance.id).stdout
+    client.use("release")
+    assert [value(message) for message in held.rest()] == ["b"]
+
+
+def test_the_question_of_a_call_that_left_passes_to_no_other(instance, client):
+    held = Modern(instance, ABLE).hold("b")
+    leaving = client.open(tool_call("emit", token=1, lines=[question("a"), PROGRESS], answer=False))
+    leaving.next()
+    leaving.close()
+    assert "has ended" in wait_for(lambda: answers(client), "the refusal")["a"]["error"]["message"]
+    client.use("release")
+    assert [value(message) for message in held.rest()] == ["b"]
+
+
+def test_a_paused_call_does_not_hold_up_the_next(client):
+    first, second = paused(client, ASK), paused(client, ASK)
+    for asked, word in (second, "second"), (first, "first"):
+        assert value(client.answer(retry(ASK, asked, {"word": word}))) == {"result": {"word": word}}
+
+
+def test_a_question_outside_any_call_is_refused(client):
+    done = json.dumps({"jsonrpc": "2.0", "id": "$ID", "result": {}}).replace('"$ID"', "$ID")
+    assert "result" in client.answer(tool_call("emit", lines=[f"{done}\n{question('a')}"]))
+    refusal = wait_for(lambda: answers(client), "the refusal")["a"]
+    assert "only during" in refusal["error"]["message"]
+
+
+def test_a_client_that_never_returns_frees_the_call(make_daemon):
+    client = Modern(make_daemon(BULKHEAD_CALL_TIMEOUT="2s").create(puppet_spec()), ABLE)
+    asked = paused(client, ASK)
+    wait_for(lambda: client.seen("notifications/cancelled"), "the cancellation")
+    assert "has ended" in answers(client)[0]["error"]["message"]
+    assert "no such call" in client.answer(retry(ASK, asked, YES))["error"]["message"]
+
+
+def test_open_questions_are_bounded(client):
+    paused(client, tool_call("emit", lines=[question(n) for n in range(66)], answer=False))
+    wait_for(lambda: len(answers(client)) == 2, "the refusals")
+    assert all("too many" in answers(client)[n]["error"]["message"] for n in (64, 65))
+
+
+def test_a_reload_keeps_the_process_and_runs_no_call_twice(daemon):
+    client = Modern(daemon.create(puppet_spec()), ABLE)
+    process, asked = client.process(), paused(client, ASK)
+    daemon.reload()
+    assert "no such call" in client.answer(retry(ASK, asked, YES))["error"]["message"]
+    assert (client.process(), asks_seen(client)) == (process, 1)
+    assert value(client.answer(retry(ASK, paused(client, ASK), YES))) == {"result": YES}
+
+
+def test_a_crash_ends_a_paused_call(client):
+    asked = paused(client, ASK)
+    assert client.answer(tool_call("exit"))["error"]["code"] == -32603
+    assert "no such call" in client.answer(retry(ASK, asked, YES))["error"]["message"]
+    assert value(client.answer(retry(ASK, paused(client, ASK), YES))) == {"result": YES}
