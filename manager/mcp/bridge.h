@@ -58,6 +58,9 @@ void bridge_refuse_waiting(struct bridge *bridge, const char *why);
 /* The spec or the image changed: drops what was learnt about the server. Call while detached. */
 void bridge_reset(struct bridge *bridge);
 
+/* Tells the clients that the list of tools has changed, if the server offers such notices. */
+void bridge_announce_tools(struct bridge *bridge);
+
 /* Asks the server over MCP, unless it spoke recently or is busy with a call, which count as
  * healthy. Leads to one `health` hook, or to none if the bridge is detached first. */
 void bridge_check_health(struct bridge *bridge, unsigned timeout_ms);

@@ -185,6 +185,12 @@ void call_fail(struct call *call, int status, int code, const char *message)
     call_free(call);
 }
 
+void call_deny(struct call *call, const char *why)
+{
+    end_audit(call, AUDIT_DENIED, (struct span){ 0 });
+    call_fail(call, 200, RPC_INVALID_PARAMS, why);
+}
+
 void call_detach(struct call *call, struct span response)
 {
     end_audit(call, AUDIT_OK, response);
@@ -195,19 +201,11 @@ void call_detach(struct call *call, struct span response)
 static void deliver(struct call *call, const struct buf *response, bool is_error, int status)
 {
     struct span text = span_of_buf(response);
-    AUTO_FREE char *filtered = NULL;
-    int r = text.data ? 0 : -ENOMEM;
 
-    /* Errors too: a server can put a result beside one. */
-    if (r == 0 && call->method == RPC_TOOLS_LIST)
-        r = policy_filter(call->lane->bridge->instance, text.data, text.len, &filtered, &text.len);
-    if (r < 0) {
-        call_fail(call, 200, RPC_INTERNAL_ERROR,
-                  r == -ENOMEM ? "out of memory" : "the tool policy cannot read the server's list");
+    if (!text.data) {
+        call_fail(call, 200, RPC_INTERNAL_ERROR, "out of memory");
         return;
     }
-    if (filtered)
-        text.data = filtered;
     end_audit(call, is_error ? AUDIT_ERROR : AUDIT_OK, text);
     exchange_answer(call->exchange, call->id, text, status);
     call_free(call);
@@ -226,8 +224,8 @@ void call_succeed(struct call *call, struct span result)
     call_finish(call, &out);
 }
 
-void call_respond(struct call *call, const struct rpc_message *response, bool modern,
-                  struct span server_info)
+static void pass_on(struct call *call, const struct rpc_message *response, bool modern,
+                    struct span server_info)
 {
     AUTO_BUF struct buf out = { 0 };
     bool to_modern = !call->session, is_error = response->error.data;
@@ -247,6 +245,38 @@ void call_respond(struct call *call, const struct rpc_message *response, bool mo
     }
     deliver(call, &out, is_error,
             to_modern && is_error ? modern_http_status(rpc_error_code(response)) : 200);
+}
+
+/* The policy sees a list before it is translated, so that a tool has one definition for clients of
+ * both eras. It sees errors too: a server can put a result beside one. */
+void call_respond(struct call *call, const struct rpc_message *response, bool modern,
+                  struct span server_info)
+{
+    struct instance *instance = call->lane->bridge->instance;
+
+    if (call->method != RPC_TOOLS_LIST || !policy_applies(instance)) {
+        pass_on(call, response, modern, server_info);
+        return;
+    }
+
+    AUTO_BUF struct buf cached = { 0 };
+    AUTO_FREE char *filtered = NULL;
+    struct rpc_message shown;
+    const char *problem;
+
+    if (!response->text.data)
+        emit_result(&cached, call->id, response->result);
+    struct span text = response->text.data ? response->text : span_of_buf(&cached);
+    int r =
+        text.data ? policy_filter(instance, text.data, text.len, &filtered, &text.len) : -ENOMEM;
+    if (filtered)
+        text.data = filtered;
+
+    if (r >= 0 && rpc_parse(text, &shown, &problem) == 0)
+        pass_on(call, &shown, modern, server_info);
+    else
+        call_fail(call, 200, RPC_INTERNAL_ERROR,
+                  r == -ENOMEM ? "out of memory" : "the tool policy cannot read the server's list");
 }
 
 static int refuse_to_hold(struct call *call)

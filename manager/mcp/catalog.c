@@ -1,7 +1,9 @@
-/* The bridge lists a process's tools itself for two reasons: to know which arguments a modern
- * client must mirror in headers, and to have the list at hand while the server sleeps. */
+/* The bridge lists a process's tools itself for three reasons: to know which arguments a modern
+ * client must mirror in headers, to hold the tools to their pins before one is called, and to have
+ * the list at hand while the server sleeps. */
 #include "manager/mcp/internal.h"
 #include "manager/mcp/mirror.h"
+#include "manager/policy/policy.h"
 
 #define MAX_PAGES 100
 #define FETCH_MAX_BYTES (16 * MIB)
@@ -42,6 +44,8 @@ static void finish(struct lane *lane, bool complete)
     buf_add_char(&result, '{');
     emit_member(&result, "tools", span_of_buf(&lane->catalog));
     emit_close(&result);
+    if (complete && !lane->catalog.failed)
+        policy_observe(bridge->instance, span_of_buf(&lane->catalog));
     if (complete && !lane->catalog.failed && (!lane->touched || lane == bridge->shared)) {
         struct span capabilities = scan_get(lane_greeting(lane), "capabilities");
         cache_put(bridge, RPC_TOOLS_LIST, cache_profile(capabilities), span_of_buf(&result));
@@ -94,7 +98,8 @@ void catalog_fetch(struct lane *lane)
 
 void catalog_observe(struct lane *lane, const struct call *call, struct span result)
 {
-    if (lane->owner || lane->catalog_state == CATALOG_FETCHING)
+    if ((lane->owner && !lane->bridge->instance->spec.tools.pin) ||
+        lane->catalog_state == CATALOG_FETCHING)
         return;
     if (call->paged || scan_kind(scan_get(result, "nextCursor")) == SCAN_STRING)
         lane->catalog_state = CATALOG_UNKNOWN;

@@ -140,6 +140,8 @@ void call_finish(struct call *call, const struct buf *response);
 void call_succeed(struct call *call, struct span result);
 /* `status` is for a response that is not yet under way. */
 void call_fail(struct call *call, int status, int code, const char *message);
+/* For the tool policy. */
+void call_deny(struct call *call, const char *why);
 /* Tells the server, if it has the call; the client gets no answer. */
 void call_cancel(struct call *call, struct span reason);
 void call_expire(struct call *call);
@@ -269,8 +271,8 @@ void notice_listener_gone(struct call *call);
 void notice_restore(struct lane *lane);
 /* Starts our own listen on a modern process. */
 void notice_watch(struct lane *lane);
-/* Tells a lane's clients that every list may have changed. */
-void notice_announce(struct lane *lane);
+/* Tells a lane's clients that lists may have changed: those of these OFFERS_*_CHANGES. */
+void notice_announce(struct lane *lane, unsigned changes);
 void notice_relay(struct lane *lane, const struct rpc_message *notice);
 void notice_end_listener(struct call *call);
 

@@ -112,10 +112,10 @@ bool lane_takes(struct lane *lane, const struct call *call)
     if (call->method != RPC_TOOLS_CALL)
         return true;
     /* The list that is fetched for the cache must be that of a process which has run no tool. */
-    if (call->session)
+    if (call->session && !lane->bridge->instance->spec.tools.pin)
         return !lane->owner || lane->catalog_state != CATALOG_FETCHING;
 
-    /* A modern call's headers are checked against the tool's definition. */
+    /* The tool's definition is checked against its pin, and against a modern call's headers. */
     if (lane->catalog_state == CATALOG_UNKNOWN)
         catalog_fetch(lane);
     return lane->catalog_state == CATALOG_KNOWN;
@@ -187,7 +187,7 @@ static void begin_service(struct lane *lane)
         await_roots(lane);
     notice_restore(lane);
     if (returning)
-        notice_announce(lane);
+        notice_announce(lane, lane->offers);
     if (lane->listed_asleep)
         catalog_fetch(lane);
     lane->listed_asleep = false;

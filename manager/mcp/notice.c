@@ -349,11 +349,11 @@ static void broadcast(struct lane *lane, const struct rpc_message *notice, bool 
             send_to_listener(call, notice);
 }
 
-void notice_announce(struct lane *lane)
+void notice_announce(struct lane *lane, unsigned changes)
 {
     for (size_t i = 0; i < ARRAY_LEN(list_changes); i++) {
         AUTO_BUF struct buf text = { 0 };
-        if (!(lane->offers & list_changes[i].offer))
+        if (!(lane->offers & changes & list_changes[i].offer))
             continue;
         emit_open_message(&text, NO_SPAN, rpc_method_name(list_changes[i].method));
         emit_close(&text);
@@ -363,6 +363,14 @@ void notice_announce(struct lane *lane)
         if (!text.failed)
             broadcast(lane, &notice, true);
     }
+}
+
+void bridge_announce_tools(struct bridge *bridge)
+{
+    struct lane *lane;
+
+    TAILQ_FOREACH(lane, &bridge->lanes, link)
+        notice_announce(lane, OFFERS_TOOL_CHANGES);
 }
 
 void notice_relay(struct lane *lane, const struct rpc_message *notice)

@@ -1,5 +1,6 @@
 #include "manager/mcp/internal.h"
 #include "manager/mcp/mirror.h"
+#include "manager/policy/policy.h"
 
 #define GREETING_MAX_BYTES (64 * KIB)
 #define EMPTY_RESULT SPAN_LITERAL("{}")
@@ -72,6 +73,17 @@ static bool refuse_mismatch(struct call *call, const struct rpc_message *request
     return true;
 }
 
+/* The ingress asked too, but before the process's tools were known. */
+static bool refuse_withheld(struct call *call, const struct rpc_message *request)
+{
+    char why[POLICY_REASON_SIZE];
+
+    if (!policy_withholds(call->lane->bridge->instance, request->name, why))
+        return false;
+    call_deny(call, why);
+    return true;
+}
+
 static void note_user(struct lane *lane, const struct call *call)
 {
     const struct api_request *req = call->exchange->req;
@@ -96,7 +108,8 @@ static void forward(struct call *call, const struct rpc_message *request)
         call_fail(call, 200, RPC_INVALID_PARAMS, "Task not found");
         return;
     }
-    if (!call->session && call->method == RPC_TOOLS_CALL && refuse_mismatch(call, request))
+    if (call->method == RPC_TOOLS_CALL &&
+        (refuse_withheld(call, request) || (!call->session && refuse_mismatch(call, request))))
         return;
 
     if (call_needs_text(call) && call_keep(call, request->text) < 0)

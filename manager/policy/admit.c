@@ -22,7 +22,7 @@ enum {
 
 struct verdict {
     int code; /* 0 if the message may pass */
-    char reason[TOOL_NAME_MAX + 128];
+    char reason[POLICY_REASON_SIZE];
 };
 
 PRINTF(3, 4) static void deny(struct verdict *verdict, int code, const char *format, ...)
@@ -69,19 +69,38 @@ static bool has_plain_method(const struct rpc_message *message)
     return true;
 }
 
-static void judge_call(struct instance *instance, const struct rpc_message *message,
+static bool refuses_tool(const struct instance *instance, struct span value, bool pinned,
+                         char why[POLICY_REASON_SIZE])
+{
+    char name[TOOL_NAME_MAX + 1];
+    const char *cause;
+
+    if (scan_string_copy(value, name, sizeof(name)) <= 0)
+        snprintf(why, POLICY_REASON_SIZE, "params.name must be a tool's name");
+    else if (!rules_allow(&instance->spec.tools, name))
+        snprintf(why, POLICY_REASON_SIZE, "the tool policy does not allow \"%s\"", name);
+    else if (pinned && (cause = pins_refuse_call(instance, name)))
+        snprintf(why, POLICY_REASON_SIZE, "the tool policy withholds \"%s\": %s", name, cause);
+    else
+        return false;
+    return true;
+}
+
+bool policy_withholds(const struct instance *instance, struct span name,
+                      char why[POLICY_REASON_SIZE])
+{
+    return policy_applies(instance) && refuses_tool(instance, name, instance->spec.tools.pin, why);
+}
+
+static void judge_call(const struct instance *instance, const struct rpc_message *message,
                        struct verdict *verdict)
 {
-    const struct spec_tools *tools = &instance->spec.tools;
-    char name[TOOL_NAME_MAX + 1];
-    const char *why;
+    /* With no list seen yet, the bridge fetches one and then asks again. */
+    bool deferred = instance->bridge && !instance->proxy && !pins_find(instance);
 
-    if (scan_string_copy(message->name, name, sizeof(name)) <= 0)
-        deny(verdict, RPC_INVALID_PARAMS, "params.name must be a tool's name");
-    else if (!rules_allow(tools, name))
-        deny(verdict, RPC_INVALID_PARAMS, "the tool policy does not allow \"%s\"", name);
-    else if (tools->pin && (why = pins_refuse_call(instance, name)))
-        deny(verdict, RPC_INVALID_PARAMS, "the tool policy withholds \"%s\": %s", name, why);
+    if (refuses_tool(instance, message->name, instance->spec.tools.pin && !deferred,
+                     verdict->reason))
+        verdict->code = RPC_INVALID_PARAMS;
 }
 
 static void judge(struct instance *instance, const struct http_request *http, struct span value,

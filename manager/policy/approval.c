@@ -2,6 +2,7 @@
 #include "base/str.h"
 #include "manager/api/api.h"
 #include "manager/manager.h"
+#include "manager/mcp/bridge.h"
 #include "manager/policy/pins.h"
 #include "manager/store/store.h"
 
@@ -76,6 +77,8 @@ static void apply(struct approval *approval)
     }
     /* A list may have had the older state stored meanwhile. */
     pins_save(instance);
+    if (instance->bridge)
+        bridge_announce_tools(instance->bridge);
 }
 
 static void on_stored(int result, const struct error *err, void *arg)

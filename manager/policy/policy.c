@@ -50,6 +50,14 @@ static int filter_tools(struct instance *instance, struct span tools, bool last_
     return out->failed ? -ENOMEM : withheld;
 }
 
+void policy_observe(struct instance *instance, struct span tools)
+{
+    AUTO_BUF struct buf shown = { 0 };
+
+    if (instance->spec.tools.pin)
+        filter_tools(instance, tools, true, &shown);
+}
+
 /* A list is known by its shape, not by its id: a client takes an answer from any stream, whatever
  * it was asked on. If it withholds a tool, appends the text from *copied on, and moves that. */
 static int filter_message(struct instance *instance, struct span message, const char **copied,

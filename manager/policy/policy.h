@@ -6,6 +6,7 @@
 #pragma once
 
 #include "base/error.h"
+#include "manager/mcp/scan.h"
 
 struct api_request;
 struct instance;
@@ -20,6 +21,13 @@ bool policy_applies(const struct instance *instance);
 
 /* Returns true if the request may go on. Otherwise it has been answered and audited. */
 bool policy_admit(struct instance *instance, struct api_request *req);
+
+/* For the bridge, which lists a process's tools before it sends a call. The first records an array
+ * of all of them. The second says whether the policy now refuses the tool, and if so why. */
+void policy_observe(struct instance *instance, struct span tools);
+#define POLICY_REASON_SIZE 400
+bool policy_withholds(const struct instance *instance, struct span name,
+                      char why[POLICY_REASON_SIZE]);
 
 /* Takes one JSON-RPC message that scan_document() accepted. Returns 0 if it may go to a client as
  * it is, or 1 with a copy in *ret_text, which the caller frees, that lacks the withheld tools.

@@ -5,11 +5,13 @@ import json
 
 import pytest
 
-from harness import McpError
+from harness import McpError, wait_for
+from harness.bridge import Modern, Session, puppet_spec, tool_call
 from harness.wire import EVENTS_HEAD, Wire, event_data, http_spec, message, new_token
 from harness.wire import read_event, script, stdio_spec
 
 LISTS = {"allow": ["control", "read_*", "delete"], "deny": ["delete", "*_dir"]}
+CHANGED = "notifications/tools/list_changed"
 MIB = 1024 * 1024
 either_transport = pytest.mark.parametrize("make_spec", [stdio_spec, http_spec])
 
@@ -250,9 +252,57 @@ def test_a_changed_or_new_tool_is_withheld_until_approved(daemon, make_spec):
     assert ran(instance) == ["mail"]
 
 
-@either_transport
-def test_a_tool_cannot_be_called_before_it_is_pinned(daemon, make_spec):
-    instance = daemon.create(make_spec(tools={"pin": True}))
+def test_a_stdio_server_is_pinned_at_its_first_call(daemon):
+    instance = daemon.create(stdio_spec(tools={"pin": True, "deny": ["delete"]}))
+    with pytest.raises(McpError, match="not pinned"):
+        instance.mcp.call("never_listed")
+    instance.mcp.call("read_file")
+    assert ran(instance) == ["read_file"]
+    assert set(pins(instance)) == {"control", "read_file", "read_dir"}
+
+
+@pytest.mark.parametrize("make_client", [Session, Modern])
+@pytest.mark.parametrize("era", ["legacy", "modern"])
+@pytest.mark.parametrize("shown_by", ["notice", "restart"])
+def test_a_change_that_no_client_lists_is_withheld(daemon, make_client, era, shown_by):
+    instance = daemon.create(puppet_spec(era, "paged", tools={"pin": True}))
+    client = make_client(instance)
+    assert client.use("echo", n=1) == {"n": 1}
+    client.use("upgrade")
+    if shown_by == "notice":
+        client.use("notify", method=CHANGED)
+    else:
+        daemon.cli("restart", instance.id)
+
+    assert "needs approval" in client.answer(tool_call("echo", n=2))["error"]["message"]
+    assert {"n": 2} not in [call["params"]["arguments"] for call in client.seen("tools/call")]
+    wait_for(lambda: "echo" in daemon.cli("audit", instance.id, "--outcome", "denied").stdout)
+    daemon.cli("approve", instance.id, "--yes")
+    assert client.use("echo", n=3) == {"n": 3}
+    instance.delete()
+
+
+def test_clients_are_told_of_an_approval(daemon):
+    instance = daemon.create(puppet_spec(tools={"pin": True}, sessions="shared"))
+    session = Session(instance)
+    streams = [session.listen(), Modern(instance).listen(toolsListChanged=True)]
+    session.use("upgrade")
+    assert "added" not in session.tools()
+    daemon.cli("approve", instance.id, "--yes")
+    assert [stream.next()["method"] for stream in streams] == [CHANGED] * 2
+    assert "added" in session.tools()
+
+
+def test_a_tool_has_one_pin_for_clients_of_both_eras(daemon):
+    instance = daemon.create(puppet_spec("modern", "arrays", tools={"pin": True}))
+    legacy = Session(instance).request("tools/list")["tools"]
+    modern = Modern(instance).request("tools/list")["tools"]
+    assert len(legacy) == len(modern) > 0
+    assert "outputSchema" in modern[0] and "outputSchema" not in legacy[0]
+
+
+def test_an_http_server_must_be_listed_before_it_is_called(daemon):
+    instance = daemon.create(http_spec(tools={"pin": True}))
     with pytest.raises(McpError, match="list the tools first"):
         instance.mcp.call("read_file")
 
