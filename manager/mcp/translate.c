@@ -318,13 +318,14 @@ void translate_response_to_modern(struct buf *out, const struct rpc_message *res
     buf_add_str(out, "}}");
 }
 
-/* A legacy client refuses a whole list in which one output schema is not that of an object. */
+/* A legacy client refuses a whole list in which one output schema is not that of an object.
+ * The policy has read only an array, so nothing else may become one. */
 static void emit_legacy_tools(struct buf *out, struct span tools)
 {
     struct scan_cursor cursor = scan_enter(tools);
 
     emit_member(out, "tools", SPAN_LITERAL("["));
-    for (struct span tool; scan_next(&cursor, NULL, &tool);) {
+    for (struct span tool; !cursor.object && scan_next(&cursor, NULL, &tool);) {
         bool fits = scan_string_is(scan_get(scan_get(tool, "outputSchema"), "type"), "object");
         emit_comma(out);
         emit_open(out, tool, fits ? NULL : KEYS("outputSchema"));

@@ -218,6 +218,11 @@ def test_an_error_beside_the_result_does_not_hide_a_list(guarded):
     assert '"error"' in text and "delete" not in text
 
 
+def test_translation_makes_no_list_of_what_the_policy_did_not_read(daemon):
+    instance = daemon.create(puppet_spec("modern", "keyed", tools={"deny": ["echo"]}))
+    assert Session(instance).tools() == []
+
+
 def test_message_limit(proxied):
     def answer(size):
         return post(proxied, READ, **script(JSON_HEAD + '"', {"repeat": ["x", size - 2]}, '"'))
