@@ -60,6 +60,8 @@ void bridge_reset(struct bridge *bridge);
 
 /* Tells the clients that the list of tools has changed, if the server offers such notices. */
 void bridge_announce_tools(struct bridge *bridge);
+/* Has each process list its tools again before its next call. */
+void bridge_doubt_tools(struct bridge *bridge);
 
 /* Asks the server over MCP, unless it spoke recently or is busy with a call, which count as
  * healthy. Leads to one `health` hook, or to none if the bridge is detached first. */

@@ -119,6 +119,15 @@ void catalog_invalidate(struct lane *lane)
     }
 }
 
+void bridge_doubt_tools(struct bridge *bridge)
+{
+    struct lane *lane;
+
+    TAILQ_FOREACH(lane, &bridge->lanes, link)
+        if (lane->catalog_state == CATALOG_KNOWN)
+            lane->catalog_state = CATALOG_UNKNOWN;
+}
+
 struct span catalog_find(const struct lane *lane, struct span name)
 {
     struct scan_cursor cursor = scan_enter(span_of_buf(&lane->catalog));

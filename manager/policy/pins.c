@@ -4,6 +4,7 @@
 #include "base/log.h"
 #include "base/str.h"
 #include "manager/manager.h"
+#include "manager/mcp/bridge.h"
 #include "manager/store/store.h"
 #include "manager/workspace/workspace.h"
 
@@ -233,6 +234,9 @@ bool pins_observe(struct instance *instance, struct pins *pins, const char *name
     struct pin *pin = map_get(&pins->tools, name);
 
     if (text && pin && streq(text, pin->approved)) {
+        /* The process that listed something else may not be this one. */
+        if ((pin->pending || pin->unreadable) && instance->bridge)
+            bridge_doubt_tools(instance->bridge);
         pin->unreadable = false;
         if (pin->pending) {
             replace(pins, &pin->pending, NULL);

@@ -287,6 +287,15 @@ def test_a_change_that_no_client_lists_is_withheld(daemon, make_client, era, sho
     instance.delete()
 
 
+def test_one_process_does_not_vouch_for_the_tool_of_another(daemon):
+    instance = daemon.create(puppet_spec(tools={"pin": True}))
+    changed, unchanged = Session(instance), Session(instance)
+    changed.use("upgrade", for_good=False)
+    assert "echo" not in changed.tools()
+    assert "echo" in unchanged.tools()
+    assert "needs approval" in json.dumps(changed.answer(tool_call("echo")))
+
+
 def test_clients_are_told_of_an_approval(daemon):
     instance = daemon.create(puppet_spec(tools={"pin": True}, sessions="shared"))
     session = Session(instance)
