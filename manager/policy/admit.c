@@ -92,11 +92,13 @@ bool policy_withholds(const struct instance *instance, struct span name,
     return policy_applies(instance) && refuses_tool(instance, name, instance->spec.tools.pin, why);
 }
 
+/* The bridge lists the process's tools and then asks again, so it knows better than the pins do
+ * now. `plain` says that its refusal would be the same response as ours. */
 static void judge_call(const struct instance *instance, const struct rpc_message *message,
-                       struct verdict *verdict)
+                       bool plain, struct verdict *verdict)
 {
-    /* With no list seen yet, the bridge fetches one and then asks again. */
-    bool deferred = instance->bridge && !instance->proxy && !pins_find(instance);
+    bool deferred = instance->bridge && !instance->proxy &&
+                    ((plain && message->id.data) || !pins_find(instance));
 
     if (refuses_tool(instance, message->name, instance->spec.tools.pin && !deferred,
                      verdict->reason))
@@ -104,7 +106,7 @@ static void judge_call(const struct instance *instance, const struct rpc_message
 }
 
 static void judge(struct instance *instance, const struct http_request *http, struct span value,
-                  struct rpc_message *message, struct verdict *verdict)
+                  bool plain, struct rpc_message *message, struct verdict *verdict)
 {
     const char *problem;
 
@@ -116,7 +118,7 @@ static void judge(struct instance *instance, const struct http_request *http, st
     else if ((problem = find_contradiction(&http->headers, message)))
         deny(verdict, RPC_HEADER_MISMATCH, "the header %.64s does not match the body", problem);
     else if (message->method == RPC_TOOLS_CALL)
-        judge_call(instance, message, verdict);
+        judge_call(instance, message, plain, verdict);
 }
 
 static void record_denial(struct instance *instance, const struct api_request *req,
@@ -142,17 +144,21 @@ static bool refuse_body(struct instance *instance, struct api_request *req, cons
     return false;
 }
 
+static bool is_streamable(const struct api_request *req)
+{
+    const char *rest = req->rest;
+
+    return req->http->query[0] == '\0' &&
+           (streq(rest, "") || streq(rest, "/") || streq(rest, "/mcp") || streq(rest, "/mcp/"));
+}
+
 /* Only a Streamable HTTP client reads an answer out of a successful POST. Any other would go on
  * waiting for one, so it gets a status that makes it stop. */
 static int status_for(const struct api_request *req, const struct verdict *verdict, bool has_id)
 {
-    const char *rest = req->rest;
-    bool streamable = req->http->query[0] == '\0' && (streq(rest, "") || streq(rest, "/") ||
-                                                      streq(rest, "/mcp") || streq(rest, "/mcp/"));
-
     if (verdict->code != RPC_INVALID_PARAMS)
         return 400;
-    return streamable && has_id ? 200 : 403;
+    return is_streamable(req) && has_id ? 200 : 403;
 }
 
 static bool admit_message(struct instance *instance, struct api_request *req, struct span value)
@@ -160,7 +166,7 @@ static bool admit_message(struct instance *instance, struct api_request *req, st
     struct rpc_message message;
     struct verdict verdict;
 
-    judge(instance, req->http, value, &message, &verdict);
+    judge(instance, req->http, value, is_streamable(req), &message, &verdict);
     if (verdict.code == 0)
         return true;
 
@@ -183,7 +189,7 @@ static void refuse_batch(struct instance *instance, struct api_request *req, str
         struct rpc_message message;
         struct verdict verdict;
 
-        judge(instance, req->http, value, &message, &verdict);
+        judge(instance, req->http, value, false, &message, &verdict);
         if (verdict.code == 0 && message.kind != RPC_REQUEST)
             continue;
         if (verdict.code == 0)
@@ -208,7 +214,7 @@ static bool admit_batch(struct instance *instance, struct api_request *req, stru
         if (++count > BATCH_MAX)
             return refuse_body(instance, req, "a batch may hold 1024 messages");
         if (verdict.code == 0)
-            judge(instance, req->http, value, &message, &verdict);
+            judge(instance, req->http, value, false, &message, &verdict);
     }
     if (verdict.code != 0)
         refuse_batch(instance, req, batch, &verdict);

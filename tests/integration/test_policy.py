@@ -296,6 +296,25 @@ def test_one_process_does_not_vouch_for_the_tool_of_another(daemon):
     assert "needs approval" in json.dumps(changed.answer(tool_call("echo")))
 
 
+@pytest.mark.parametrize("make_client", [Session, Modern])
+def test_a_change_that_is_undone_needs_no_list(daemon, make_client):
+    instance = daemon.create(puppet_spec(tools={"pin": True}))
+    client = make_client(instance)
+    client.use("upgrade", for_good=False)
+    client.use("notify", method=CHANGED)
+    assert "needs approval" in json.dumps(client.answer(tool_call("echo")))
+    daemon.cli("restart", instance.id)
+    assert "result" in client.answer(tool_call("echo"))
+
+
+def test_a_new_tool_is_reported_when_it_is_called(daemon):
+    instance = daemon.create(puppet_spec(tools={"pin": True}))
+    instance.mcp.call("upgrade")
+    daemon.cli("restart", instance.id)
+    with pytest.raises(McpError, match="needs approval"):
+        instance.mcp.call("added")
+
+
 def test_clients_are_told_of_an_approval(daemon):
     instance = daemon.create(puppet_spec(tools={"pin": True}, sessions="shared"))
     session = Session(instance)
