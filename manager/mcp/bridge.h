@@ -58,7 +58,8 @@ void bridge_refuse_waiting(struct bridge *bridge, const char *why);
 /* The spec or the image changed: drops what was learnt about the server. Call while detached. */
 void bridge_reset(struct bridge *bridge);
 
-/* Tells the clients that the list of tools has changed, if the server offers such notices. */
+/* After an approval: drops the cached tools, which may be older than what was approved, and tells
+ * the clients that the list has changed, if the server offers such notices. */
 void bridge_announce_tools(struct bridge *bridge);
 /* Has each process list its tools again before its next call. */
 void bridge_doubt_tools(struct bridge *bridge);

@@ -225,6 +225,7 @@ bool cache_answer(struct call *call, const struct rpc_message *request)
 
     if (!description.data)
         return false;
+    call->lane->offers = offers_from_result(description);
     switch (call->method) {
     case RPC_INITIALIZE:
         return answer_handshake(call);
@@ -232,7 +233,7 @@ bool cache_answer(struct call *call, const struct rpc_message *request)
     case RPC_PROMPTS_LIST:
         return answer_list(call, description);
     case RPC_LISTEN:
-        notice_listen(call, request, offers_from_result(description));
+        notice_listen(call, request, call->lane->offers);
         return true;
     case RPC_DISCOVER:
         (modern ? restate_discovery : translate_discovery)(&out, call->id, description);

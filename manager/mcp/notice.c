@@ -369,6 +369,8 @@ void bridge_announce_tools(struct bridge *bridge)
 {
     struct lane *lane;
 
+    cache_drop(bridge, RPC_TOOLS_LIST);
+    bridge->preparation = PREPARATION_NONE;
     TAILQ_FOREACH(lane, &bridge->lanes, link)
         notice_announce(lane, OFFERS_TOOL_CHANGES);
 }

@@ -315,6 +315,29 @@ def test_a_new_tool_is_reported_when_it_is_called(daemon):
         instance.mcp.call("added")
 
 
+def test_the_cache_does_not_take_back_an_approval(daemon):
+    instance = daemon.create(puppet_spec(tools={"pin": True}, idle_timeout="2s"))
+    session = Session(instance)
+    session.use("upgrade")
+    assert "echo" not in session.tools()
+    daemon.cli("approve", instance.id, "--yes")
+    wait_for(lambda: instance.get()["state"] == "sleeping", "sleep")
+    assert {"echo", "added"} <= set(session.tools())
+    assert instance.get()["state"] == "sleeping"
+
+
+def test_clients_that_came_during_a_sleep_are_told_of_an_approval(daemon):
+    instance = daemon.create(puppet_spec(tools={"pin": True}, idle_timeout="2s"))
+    instance.mcp.call("upgrade")
+    assert "added" not in instance.mcp.tools()
+    wait_for(lambda: instance.get()["state"] == "sleeping", "sleep")
+    session = Session(instance)
+    streams = [session.listen(), Modern(instance).listen(toolsListChanged=True)]
+    daemon.cli("approve", instance.id, "--yes")
+    assert [stream.next()["method"] for stream in streams] == [CHANGED] * 2
+    assert "added" in session.tools()
+
+
 def test_clients_are_told_of_an_approval(daemon):
     instance = daemon.create(puppet_spec(tools={"pin": True}, sessions="shared"))
     session = Session(instance)
