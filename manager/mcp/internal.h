@@ -227,6 +227,8 @@ void route_message(struct exchange *exchange, struct api_request *req, struct se
 void route_submit(struct call *call, const struct rpc_message *request);
 /* For a call that its lane takes. */
 void route_dispatch(struct call *call, const struct rpc_message *request);
+/* Answers the call if it is to a tool that the policy refuses. */
+bool route_refuse_withheld(struct call *call, const struct rpc_message *request);
 
 /* relay.c: from servers to clients */
 

@@ -288,6 +288,8 @@ bool pause_resume(struct call *retry, const struct rpc_message *request)
                   "server was restarted. Make the call again without one");
         return true;
     }
+    if (route_refuse_withheld(retry, request))
+        return true;
 
     if (paused->upstream_id == 0) {
         struct rpc_message response;

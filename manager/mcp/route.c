@@ -73,12 +73,13 @@ static bool refuse_mismatch(struct call *call, const struct rpc_message *request
     return true;
 }
 
-/* The ingress asked too, but before the process's tools were known. */
-static bool refuse_withheld(struct call *call, const struct rpc_message *request)
+/* The ingress may have left the pin to us, or asked before the process's tools were known. */
+bool route_refuse_withheld(struct call *call, const struct rpc_message *request)
 {
     char why[POLICY_REASON_SIZE];
 
-    if (!policy_withholds(call->lane->bridge->instance, request->name, why))
+    if (call->method != RPC_TOOLS_CALL ||
+        !policy_withholds(call->lane->bridge->instance, request->name, why))
         return false;
     call_deny(call, why);
     return true;
@@ -108,8 +109,8 @@ static void forward(struct call *call, const struct rpc_message *request)
         call_fail(call, 200, RPC_INVALID_PARAMS, "Task not found");
         return;
     }
-    if (call->method == RPC_TOOLS_CALL &&
-        (refuse_withheld(call, request) || (!call->session && refuse_mismatch(call, request))))
+    if (route_refuse_withheld(call, request) ||
+        (call->method == RPC_TOOLS_CALL && !call->session && refuse_mismatch(call, request)))
         return;
 
     if (call_needs_text(call) && call_keep(call, request->text) < 0)

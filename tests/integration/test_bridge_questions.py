@@ -151,6 +151,18 @@ def test_a_ticket_is_good_once_for_its_own_call_and_token(host, instance, client
     assert asks_seen(client) == 1
 
 
+def test_no_answer_goes_to_a_tool_that_is_now_withheld(host):
+    instance = host.create(puppet_spec(tools={"pin": True}))
+    client = Modern(instance, ABLE)
+    asked = paused(client, ASK)
+    client.use("upgrade")
+    client.request("tools/list")
+    assert "needs approval" in json.dumps(client.answer(retry(ASK, asked, YES)))
+    host.cli("approve", instance.id, "--yes")
+    assert value(client.answer(retry(ASK, asked, YES))) == {"result": YES}
+    instance.delete()
+
+
 def test_what_is_left_unanswered_is_asked_again(client):
     call = tool_call("emit", lines=[question("a", "first"), question("b", "second")], answer=False)
     asked = paused(client, call)
