@@ -37,6 +37,11 @@ def question(id, message="?"):
     return json.dumps(rpc(ELICIT, {"message": message}, id))
 
 
+def ask_at_once(questions):
+    """In one write, or a later one could be taken for that of the test's next call."""
+    return tool_call("emit", lines=["\n".join(questions)], answer=False)
+
+
 def paused(client, call):
     result = client.answer(call, expect=200)["result"]
     assert result["resultType"] == "input_required", result
@@ -164,7 +169,7 @@ def test_no_answer_goes_to_a_tool_that_is_now_withheld(host):
 
 
 def test_what_is_left_unanswered_is_asked_again(client):
-    call = tool_call("emit", lines=[question("a", "first"), question("b", "second")], answer=False)
+    call = ask_at_once([question("a", "first"), question("b", "second")])
     asked = paused(client, call)
     assert answers(client) == {}
     asked = paused(client, retry(call, asked, "not an object"))
@@ -240,7 +245,7 @@ def test_a_client_that_never_returns_frees_the_call(make_daemon):
 
 
 def test_open_questions_are_bounded(client):
-    paused(client, tool_call("emit", lines=[question(n) for n in range(66)], answer=False))
+    paused(client, ask_at_once(question(n) for n in range(66)))
     wait_for(lambda: len(answers(client)) == 2, "the refusals")
     assert all("too many" in answers(client)[n]["error"]["message"] for n in (64, 65))
 
