@@ -48,17 +48,19 @@ struct lane *lane_shared(struct bridge *bridge, const char *caller, unsigned abi
     return NULL;
 }
 
+static bool is_isolated(const struct bridge *bridge)
+{
+    return bridge->instance->spec.sessions == SPEC_SESSIONS_ISOLATED;
+}
+
 /* A legacy process is told its clients' capabilities once, and what it asks must reach no other
  * token. A modern one learns them from each request, and asks in its answer. */
 struct lane *lane_for_modern(struct bridge *bridge, const char *caller, struct span capabilities)
 {
-    enum spec_sessions mode = bridge->instance->spec.sessions;
-    unsigned abilities = mode == SPEC_SESSIONS_SHARED || bridge_server_is_modern(bridge)
-                             ? 0
-                             : abilities_from_json(capabilities);
-
-    return lane_shared(bridge, abilities || mode == SPEC_SESSIONS_ISOLATED ? caller : "",
-                       abilities);
+    if (!is_isolated(bridge))
+        return bridge->shared;
+    return lane_shared(bridge, caller,
+                       bridge_server_is_modern(bridge) ? 0 : abilities_from_json(capabilities));
 }
 
 void lane_rejoin(struct lane *lane)
@@ -67,8 +69,7 @@ void lane_rejoin(struct lane *lane)
     struct call *call, *next;
 
     if (!lane->abilities || lane->state != LANE_VACANT ||
-        (!bridge_server_is_modern(bridge) &&
-         bridge->instance->spec.sessions != SPEC_SESSIONS_SHARED))
+        (is_isolated(bridge) && !bridge_server_is_modern(bridge)))
         return;
     struct lane *plain = lane_for_modern(bridge, lane->caller, (struct span){ 0 });
     if (!plain)

@@ -72,21 +72,25 @@ def test_conformance(host, scratch, revision, count, unscored):
     assert suite.returncode == 0, suite.stdout[-3000:]
 
 
-@pytest.mark.parametrize("era", ["legacy", "modern", "dual"])
-def test_every_official_client_works_with(host, era):
-    instance = host.create(sdk_spec(era))
+@pytest.mark.parametrize(
+    "era, mode", [("legacy", "auto"), ("legacy", "isolated"), ("modern", "auto"), ("dual", "auto")]
+)
+def test_every_official_client_works_with(host, era, mode):
+    instance = host.create({**sdk_spec(era), "sessions": mode})
     script = [require_tool("node"), FIXTURES / "sdk_matrix.mjs", f"{host.url}/mcp/{instance.id}"]
     report = json.loads(run(script, env={"TOKEN": host.token}).stdout)
     instance.delete()
 
     assert len(report) == 6
     for name, seen in report.items():
+        modern = name in ("v2 auto", "v2 pinned")
+        unasked = modern and (era, mode) == ("legacy", "auto")
         assert seen == {
             "server": f"sdk-{era}",
-            "version": "2026-07-28" if name in ("v2 auto", "v2 pinned") else "2025-11-25",
+            "version": "2026-07-28" if modern else "2025-11-25",
             "tools": ["greet", "add"],
             "sum": "5",
-            "greeting": f"hello {name}",
+            "greeting": None if unasked else f"hello {name}",
             "note": "a note",
             "progress": 1,
             "errors": [],

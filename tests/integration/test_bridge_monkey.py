@@ -115,13 +115,14 @@ class Monkey:
 
 
 @pytest.mark.parametrize(
-    "era, mode", [("legacy", "shared"), ("legacy", "auto"), ("modern", "auto"), ("dual", "auto")]
+    "era, mode",
+    [("legacy", "shared"), ("legacy", "isolated"), ("modern", "auto"), ("dual", "auto")],
 )
 def test_monkeys(make_daemon, era, mode):
     daemon = make_daemon(BULKHEAD_MAX_SESSION_PROCESSES=CLIENTS + 2, BULKHEAD_CALL_TIMEOUT="5s")
     instance = daemon.create(puppet_spec(era, sessions=mode))
     # Where all share one process, each crash restarts the sandbox, after a longer pause each time.
-    apart = mode == "auto" and era != "modern"
+    apart = mode != "shared" and era != "modern"
     crashes = [1000] * CLIENTS if apart else [1, 1] + [0] * (CLIENTS - 2)
     monkeys = [Monkey(instance, f"{era}{n}", count) for n, count in enumerate(crashes)]
     with ThreadPoolExecutor(CLIENTS) as pool:

@@ -16,6 +16,10 @@ YES = {"action": "accept"}
 PROGRESS = notice("progress", progressToken="$TOKEN", progress=1)
 
 
+def isolated(*arguments):
+    return puppet_spec(*arguments, sessions="isolated")
+
+
 @pytest.fixture(scope="module")
 def host(make_module_daemon):
     return make_module_daemon(BULKHEAD_HOST_MOUNTS=NODE_MODULES)
@@ -23,7 +27,7 @@ def host(make_module_daemon):
 
 @pytest.fixture
 def instance(host):
-    instance = host.create(puppet_spec())
+    instance = host.create(isolated())
     yield instance
     instance.delete()
 
@@ -61,10 +65,8 @@ def asks_seen(client):
     return sum(call["params"]["name"] == "ask" for call in client.seen("tools/call"))
 
 
-@pytest.mark.parametrize("mode", ["auto", "isolated"])
 @pytest.mark.parametrize("method", [ELICIT, SAMPLE])
-def test_a_question_is_answered_by_the_retry(host, mode, method):
-    client = Modern(host.create(puppet_spec(sessions=mode)), ABLE)
+def test_a_question_is_answered_by_the_retry(client, method):
     call = tool_call("ask", method=method, params={"n": 2**64 + 1})
     asked = paused(client, call)
     assert list(asked["inputRequests"].values()) == [{"method": method, "params": {"n": 2**64 + 1}}]
@@ -75,8 +77,15 @@ def test_a_question_is_answered_by_the_retry(host, mode, method):
     assert asks_seen(client) == 1
 
 
+@pytest.mark.parametrize("mode", ["auto", "shared"])
+def test_a_process_that_tokens_share_asks_nobody(host, mode):
+    client = Modern(host.create(puppet_spec("legacy", "single", sessions=mode)), ABLE)
+    assert client.seen("initialize")[0]["params"]["capabilities"] == {}
+    assert value(client.answer(ASK))["error"]["code"] == -32601
+
+
 def test_server_everything_samples_and_elicits(host):
-    instance = host.create(node_server_spec("server-everything"))
+    instance = host.create(node_server_spec("server-everything", sessions="isolated"))
     client = Modern(instance, ABLE)
     said = {"role": "assistant", "model": "m", "content": {"type": "text", "text": "a sample"}}
     for name, arguments, response, shown in [
@@ -120,7 +129,8 @@ def test_only_what_was_declared_is_asked(instance, declared, told, allowed):
 
 
 @pytest.mark.parametrize(
-    "era, mode, processes", [("legacy", "auto", 4), ("legacy", "shared", 1), ("dual", "auto", 1)]
+    "era, mode, processes",
+    [("legacy", "isolated", 5), ("dual", "isolated", 2), ("legacy", "auto", 1)],
 )
 def test_who_shares_a_process(host, era, mode, processes):
     instance = host.create(puppet_spec(era, sessions=mode))
@@ -133,7 +143,7 @@ def test_who_shares_a_process(host, era, mode, processes):
 
 def test_a_client_that_comes_before_the_era_is_known_shares_too(host):
     with ThreadPoolExecutor() as pool:
-        creation = pool.submit(host.create, puppet_spec("modern", "slow"), "early")
+        creation = pool.submit(host.create, isolated("modern", "slow"), "early")
         wait_for(lambda: host.api.get("/instances/early").status == 200, "the instance")
         first = Modern(Instance(host, "early", "default", None), ABLE).process()
     assert Modern(creation.result()).process() == first
@@ -157,7 +167,7 @@ def test_a_ticket_is_good_once_for_its_own_call_and_token(host, instance, client
 
 
 def test_no_answer_goes_to_a_tool_that_is_now_withheld(host):
-    instance = host.create(puppet_spec(tools={"pin": True}))
+    instance = host.create(puppet_spec(sessions="isolated", tools={"pin": True}))
     client = Modern(instance, ABLE)
     asked = paused(client, ASK)
     client.use("upgrade")
@@ -237,7 +247,7 @@ def test_a_question_outside_any_call_is_refused(client):
 
 
 def test_a_client_that_never_returns_frees_the_call(make_daemon):
-    client = Modern(make_daemon(BULKHEAD_CALL_TIMEOUT="2s").create(puppet_spec()), ABLE)
+    client = Modern(make_daemon(BULKHEAD_CALL_TIMEOUT="2s").create(isolated()), ABLE)
     asked = paused(client, ASK)
     wait_for(lambda: client.seen("notifications/cancelled"), "the cancellation")
     assert "has ended" in answers(client)[0]["error"]["message"]
@@ -251,7 +261,7 @@ def test_open_questions_are_bounded(client):
 
 
 def test_a_reload_keeps_the_process_and_runs_no_call_twice(daemon):
-    client = Modern(daemon.create(puppet_spec()), ABLE)
+    client = Modern(daemon.create(isolated()), ABLE)
     process, asked = client.process(), paused(client, ASK)
     daemon.reload()
     assert "no such call" in client.answer(retry(ASK, asked, YES))["error"]["message"]
