@@ -1,4 +1,5 @@
 #include "manager/audit/audit.h"
+#include "manager/mcp/input.h"
 #include "manager/mcp/internal.h"
 #include "manager/mcp/mirror.h"
 #include "manager/policy/policy.h"
@@ -230,7 +231,10 @@ static void pass_on(struct call *call, const struct rpc_message *response, bool 
     AUTO_BUF struct buf out = { 0 };
     bool to_modern = !call->session, is_error = response->error.data;
 
-    if (to_modern && !modern) {
+    if ((call->lane->abilities & ABLE_URL) && call->subject.data && !modern &&
+        translate_url_error(&out, response, call->id)) {
+        is_error = false;
+    } else if (to_modern && !modern) {
         translate_response_to_modern(&out, response, call->id, call->method, server_info);
     } else if (modern && !to_modern) {
         translate_response_to_legacy(&out, response, call->id, call->method);

@@ -1,3 +1,4 @@
+#include "manager/mcp/input.h"
 #include "manager/mcp/internal.h"
 #include "manager/sandbox/sandbox.h"
 

@@ -4,6 +4,7 @@
  *
  * A question does not say which call caused it. So only a lane that serves one token relays any,
  * and only once a single call is left that can have asked. */
+#include "manager/mcp/input.h"
 #include "manager/mcp/internal.h"
 
 #include "base/random.h"

@@ -1,3 +1,4 @@
+#include "manager/mcp/input.h"
 #include "manager/mcp/internal.h"
 #include "manager/mcp/mirror.h"
 #include "manager/policy/policy.h"
@@ -172,7 +173,12 @@ static bool answer_modern(struct call *call, const struct rpc_message *request)
         describe(call);
         return true;
     default:
-        return pause_resume(call, request);
+        if (!(call->lane->abilities & ABLE_URL) || !declines_urls(request))
+            return pause_resume(call, request);
+        /* The server would only name them again. */
+        call_fail(call, 200, RPC_INTERNAL_ERROR,
+                  "the user declined to open a URL that the server requires");
+        return true;
     }
 }
 

@@ -95,75 +95,6 @@ struct span bridge_greeting(void)
                         "{\"name\":\"bulkhead\",\"version\":\"" BULKHEAD_VERSION "\"}}");
 }
 
-static bool declares(struct span capabilities, const char *name)
-{
-    return scan_kind(scan_get(capabilities, name)) == SCAN_OBJECT;
-}
-
-unsigned abilities_from_json(struct span capabilities)
-{
-    struct span elicitation = scan_get(capabilities, "elicitation");
-    struct span sampling = scan_get(capabilities, "sampling");
-    unsigned abilities = declares(elicitation, "url") ? ABLE_URL : 0;
-
-    /* One that names no mode means forms. */
-    if (declares(elicitation, "form") || (scan_kind(elicitation) == SCAN_OBJECT && !abilities))
-        abilities |= ABLE_FORM;
-    if (scan_kind(sampling) == SCAN_OBJECT)
-        abilities |= ABLE_SAMPLING;
-    if (declares(sampling, "tools"))
-        abilities |= ABLE_SAMPLING_TOOLS;
-    if (declares(sampling, "context"))
-        abilities |= ABLE_SAMPLING_CONTEXT;
-    return abilities;
-}
-
-unsigned ability_for_question(const struct rpc_message *request)
-{
-    if (scan_string_is(request->method_name, "elicitation/create"))
-        return scan_string_is(scan_get(request->params, "mode"), "url") ? ABLE_URL : ABLE_FORM;
-    if (scan_string_is(request->method_name, "sampling/createMessage"))
-        return scan_get(request->params, "tools").data ? ABLE_SAMPLING_TOOLS : ABLE_SAMPLING;
-    return 0;
-}
-
-void translate_question(struct buf *out, struct span request)
-{
-    buf_add_char(out, '{');
-    emit_member(out, "method", scan_get(request, "method"));
-    emit_key(out, "params");
-    emit_open(out, scan_get(request, "params"), KEYS("elicitationId", "task"));
-    buf_add_str(out, "}}");
-}
-
-static void emit_declaration(struct buf *out, const char *name, bool declared)
-{
-    if (declared)
-        emit_member(out, name, SPAN_LITERAL("{}"));
-}
-
-void translate_greeting(struct buf *out, unsigned abilities)
-{
-    emit_open(out, bridge_greeting(), KEYS("capabilities"));
-    emit_member(out, "capabilities", SPAN_LITERAL("{"));
-    if (abilities & ABLE_URL) {
-        emit_member(out, "elicitation", SPAN_LITERAL("{"));
-        emit_declaration(out, "form", abilities & ABLE_FORM);
-        emit_declaration(out, "url", true);
-        emit_close(out);
-    } else {
-        /* Servers from before 2025-11-25 know of no modes. */
-        emit_declaration(out, "elicitation", abilities & ABLE_FORM);
-    }
-    if (abilities & ABLE_SAMPLING) {
-        emit_member(out, "sampling", SPAN_LITERAL("{"));
-        emit_declaration(out, "tools", abilities & ABLE_SAMPLING_TOOLS);
-        emit_declaration(out, "context", abilities & ABLE_SAMPLING_CONTEXT);
-        emit_close(out);
-    }
-    buf_add_str(out, "}}");
-}
-
 bool discovery_is_modern(struct span result)
 {
     struct scan_cursor cursor = scan_enter(scan_get(result, "supportedVersions"));
@@ -226,14 +157,15 @@ void translate_handshake(struct buf *out, struct span discover_result, enum revi
     emit_close(out);
 }
 
-/* Leaves the message, its params and their _meta open. Returns where "_meta" begins. */
+/* Leaves the message, its params and their _meta open; `without` must name that. Returns where
+ * "_meta" begins. */
 static size_t open_request(struct buf *out, const struct rpc_message *request,
-                           const struct request_names *names)
+                           const struct request_names *names, const char *const *without)
 {
     emit_open(out, request->text, KEYS("id", "params"));
     emit_member(out, "id", names->id);
     emit_key(out, "params");
-    emit_open(out, request->params, KEYS("_meta"));
+    emit_open(out, request->params, without);
 
     size_t meta_start = out->len;
     emit_key(out, "_meta");
@@ -256,7 +188,7 @@ void translate_request_to_modern(struct buf *out, const struct rpc_message *requ
                                  const struct request_names *names, struct span greeting,
                                  int log_level)
 {
-    open_request(out, request, names);
+    open_request(out, request, names, KEYS("_meta"));
     emit_member(out, META_VERSION, revision_json(REVISION_MODERN));
     emit_key(out, META_CAPABILITIES);
     emit_open(out, scan_get(greeting, "capabilities"), KEYS("tasks"));
@@ -269,7 +201,8 @@ void translate_request_to_modern(struct buf *out, const struct rpc_message *requ
 void translate_request_to_legacy(struct buf *out, const struct rpc_message *request,
                                  const struct request_names *names)
 {
-    close_meta(out, open_request(out, request, names));
+    close_meta(out,
+               open_request(out, request, names, KEYS("_meta", "inputResponses", "requestState")));
     buf_add_str(out, "}}");
 }
 

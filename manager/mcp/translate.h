@@ -50,24 +50,8 @@ struct list_change {
 };
 extern const struct list_change list_changes[3];
 
-/* What a legacy server may ask of a modern client. Roots are not among these: a legacy server
- * keeps them for its process, while a modern client's hold for one request. */
-enum {
-    ABLE_FORM = 1 << 0,
-    ABLE_URL = 1 << 1,
-    ABLE_SAMPLING = 1 << 2,
-    ABLE_SAMPLING_TOOLS = 1 << 3,
-    ABLE_SAMPLING_CONTEXT = 1 << 4,
-};
-unsigned abilities_from_json(struct span capabilities);
-/* The one that a server's request needs, or 0 if there is none that would do. */
-unsigned ability_for_question(const struct rpc_message *request);
-/* That request, as an entry of `inputRequests`. */
-void translate_question(struct buf *out, struct span request);
-
-/* How the bridge introduces itself, as `initialize` params: with no capabilities, or with those. */
+/* How the bridge introduces itself: as `initialize` params, with no capabilities. */
 struct span bridge_greeting(void);
-void translate_greeting(struct buf *out, unsigned abilities);
 
 /* Whether a `server/discover` result names the modern revision. */
 bool discovery_is_modern(struct span result);

@@ -1,6 +1,7 @@
 /* The scanner agrees with cJSON on what it accepts, and whatever the bridge makes of a message is
  * JSON again, under the id that it was given. */
 #include "base/str.h"
+#include "manager/mcp/input.h"
 #include "manager/mcp/mirror.h"
 #include "manager/mcp/skim.h"
 #include "manager/mcp/translate.h"
@@ -56,6 +57,7 @@ static void rewrite_request(struct buf *out, const struct rpc_message *request)
     check_output(out, true);
     translate_request_to_modern(out, request, &names, request->params, 1);
     check_output(out, true);
+    declines_urls(request);
     translate_question(out, request->text);
     check_output(out, false);
 
@@ -76,6 +78,8 @@ static void rewrite_response(struct buf *out, const struct rpc_message *response
         translate_response_to_modern(out, response, NEW_ID, methods[i], response->id);
         check_output(out, true);
     }
+    if (translate_url_error(out, response, NEW_ID))
+        check_output(out, true);
     translate_discovery(out, NEW_ID, response->result);
     check_output(out, true);
     translate_handshake(out, response->result, REVISION_UNKNOWN);

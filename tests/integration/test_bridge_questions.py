@@ -99,6 +99,31 @@ def test_server_everything_samples_and_elicits(host):
     instance.delete()
 
 
+def test_an_error_that_names_urls_becomes_questions(host):
+    instance = host.create(node_server_spec("server-everything", sessions="isolated"))
+    client = Modern(instance, {"elicitation": {"url": {}}})
+    call = tool_call("trigger-url-elicitation", url="https://a.test/", errorPath=True)
+
+    first = paused(client, call)
+    [request] = first["inputRequests"].values()
+    assert (request["method"], set(request["params"])) == (ELICIT, {"mode", "url", "message"})
+    refusal = client.answer(retry(call, first, {"action": "decline"}))["error"]
+    assert "declined" in refusal["message"]
+
+    # This tool goes on to ask for the URL in its arguments.
+    second = paused(client, retry(call, first, YES))
+    assert [r["params"]["url"] for r in second["inputRequests"].values()] == ["https://a.test/"]
+    assert "User completed" in json.dumps(client.answer(retry(call, second, YES)))
+    instance.delete()
+
+
+def test_a_client_that_opens_no_urls_gets_that_error(client):
+    error = {"code": -32042, "message": "log in", "data": {"elicitations": [{"url": "x://"}]}}
+    line = '{"jsonrpc":"2.0","id":$ID,"error":%s}' % json.dumps(error)
+    answer = client.answer(tool_call("emit", lines=[line], answer=False))
+    assert answer["error"] == {**error, "code": -32603}
+
+
 @pytest.mark.parametrize(
     "declared, told, allowed",
     [
