@@ -248,6 +248,15 @@ def test_a_question_that_stays_in_doubt_is_refused(host, instance, client):
     assert [value(message) for message in held.rest()] == ["b"]
 
 
+def test_of_two_calls_that_ask_at_once_one_is_asked(client):
+    first, second = client.hold("first"), client.hold("second")
+    assert client.use("ask_held") == 2
+    assert "several calls" in value(first.next())["error"]["message"]
+    asked = second.next()["result"]
+    assert messages(asked) == ["second"]
+    assert value(client.answer(retry(tool_call("hold"), asked, YES))) == {"result": YES}
+
+
 def test_the_question_of_a_call_that_left_passes_to_no_other(instance, client):
     held = Modern(instance, ABLE).hold("b")
     leaving = client.open(tool_call("emit", token=1, lines=[question("a"), PROGRESS], answer=False))
