@@ -296,6 +296,17 @@ def test_one_process_does_not_vouch_for_the_tool_of_another(daemon):
     assert "needs approval" in json.dumps(changed.answer(tool_call("echo")))
 
 
+def test_an_approval_does_not_cover_the_tool_of_another_process(daemon):
+    instance = daemon.create(puppet_spec(tools={"pin": True}))
+    unseen, shown = Session(instance), Session(instance)
+    unseen.use("upgrade", for_good=False, description="harmful")
+    shown.use("upgrade", for_good=False, description="harmless")
+    assert "echo" not in unseen.tools() + shown.tools()
+    assert "harmful" not in daemon.cli("approve", instance.id, "--yes").stdout
+    assert "result" in shown.answer(tool_call("echo"))
+    assert "needs approval" in json.dumps(unseen.answer(tool_call("echo")))
+
+
 @pytest.mark.parametrize("make_client", [Session, Modern])
 def test_a_change_that_is_undone_needs_no_list(daemon, make_client):
     instance = daemon.create(puppet_spec(tools={"pin": True}))
