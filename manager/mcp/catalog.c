@@ -64,8 +64,10 @@ static void on_page(struct lane *lane, const struct rpc_message *response)
 {
     AUTO_BUF struct buf params = { 0 };
 
-    if (!response || !response->result.data ||
-        lane->catalog.len + response->result.len > FETCH_MAX_BYTES) {
+    bool failed = !response || !response->result.data;
+    /* One bad moment must not leave a change unseen for the rest of the process's life. */
+    lane->catalog_outdated |= failed && lane->bridge->instance->spec.tools.pin;
+    if (failed || lane->catalog.len + response->result.len > FETCH_MAX_BYTES) {
         finish(lane, false);
         return;
     }

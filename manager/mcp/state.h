@@ -162,7 +162,7 @@ struct lane {
     } catalog_state;
     struct buf catalog; /* the array of tools with mirrored arguments; all, while fetching */
     unsigned catalog_pages;
-    bool catalog_outdated; /* it changed while it was being fetched */
+    bool catalog_outdated; /* it changed while it was being fetched, or must be tried again */
 
     TAILQ_HEAD(, question) questions; /* to modern clients */
     size_t question_count;

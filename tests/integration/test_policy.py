@@ -287,6 +287,15 @@ def test_a_change_that_no_client_lists_is_withheld(daemon, make_client, era, sho
     instance.delete()
 
 
+def test_a_list_that_failed_is_tried_again(daemon):
+    session = Session(daemon.create(puppet_spec(tools={"pin": True})))
+    session.use("upgrade")
+    session.use("fail_lists", count=1)
+    session.use("notify", method=CHANGED)
+    assert session.use("echo", n=1) == {"n": 1}
+    assert "needs approval" in json.dumps(session.answer(tool_call("echo")))
+
+
 def test_one_process_does_not_vouch_for_the_tool_of_another(daemon):
     instance = daemon.create(puppet_spec(tools={"pin": True}))
     changed, unchanged = Session(instance), Session(instance)
