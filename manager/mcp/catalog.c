@@ -21,6 +21,12 @@ static void add_tools(struct buf *list, struct span tools, bool only_mirrored)
     }
 }
 
+/* Some legacy servers end a list with an empty cursor, and take that for none if it comes back. */
+static bool has_next_page(const struct lane *lane, struct span cursor)
+{
+    return scan_kind(cursor) == SCAN_STRING && (lane->modern || !scan_string_is(cursor, ""));
+}
+
 static void learn(struct lane *lane, struct span tools)
 {
     AUTO_BUF struct buf mirrored = { 0 };
@@ -74,7 +80,7 @@ static void on_page(struct lane *lane, const struct rpc_message *response)
     add_tools(&lane->catalog, scan_get(response->result, "tools"), false);
 
     struct span cursor = scan_get(response->result, "nextCursor");
-    if (scan_kind(cursor) != SCAN_STRING) {
+    if (!has_next_page(lane, cursor)) {
         finish(lane, true);
         return;
     }
@@ -103,7 +109,7 @@ void catalog_observe(struct lane *lane, const struct call *call, struct span res
     if ((lane->owner && !lane->bridge->instance->spec.tools.pin) ||
         lane->catalog_state == CATALOG_FETCHING)
         return;
-    if (call->paged || scan_kind(scan_get(result, "nextCursor")) == SCAN_STRING)
+    if (call->paged || has_next_page(lane, scan_get(result, "nextCursor")))
         lane->catalog_state = CATALOG_UNKNOWN;
     else
         learn(lane, scan_get(result, "tools"));

@@ -287,6 +287,15 @@ def test_a_change_that_no_client_lists_is_withheld(daemon, make_client, era, sho
     instance.delete()
 
 
+def test_an_empty_cursor_ends_a_legacy_list(daemon):
+    session = Session(daemon.create(puppet_spec("legacy", "blank", tools={"pin": True})))
+    session.request("tools/list")
+    assert len(session.seen("tools/list")) == 1
+    session.use("upgrade")
+    session.use("notify", method=CHANGED)
+    assert "needs approval" in json.dumps(session.answer(tool_call("echo")))
+
+
 def test_a_list_that_failed_is_tried_again(daemon):
     session = Session(daemon.create(puppet_spec(tools={"pin": True})))
     session.use("upgrade")
