@@ -116,7 +116,7 @@ static void retry(struct call *call)
         call_fail(call, 200, RPC_INTERNAL_ERROR, "out of memory");
     } else if (call_keep(call, span_of_buf(&text)) == 0) {
         call_parse(call, &request);
-        call_send(call, &request);
+        route_submit(call, &request); /* the tool may have changed while its user was asked */
     }
 }
 

@@ -336,6 +336,17 @@ def test_a_change_that_is_undone_needs_no_list(daemon, make_client):
     assert "result" in client.answer(tool_call("echo"))
 
 
+def test_a_call_is_not_retried_once_its_tool_is_withheld(daemon):
+    instance = daemon.create(puppet_spec("modern", tools={"pin": True}))
+    session = Session(instance, {"elicitation": {}})
+    stream = session.open(tool_call("ask", method="elicitation/create"))
+    question = stream.next()
+    session.use("upgrade")
+    session.use("notify", method=CHANGED)
+    session.post({"jsonrpc": "2.0", "id": question["id"], "result": {"action": "accept"}})
+    assert "needs approval" in json.dumps(stream.rest())
+
+
 def test_a_new_tool_is_reported_when_it_is_called(daemon):
     instance = daemon.create(puppet_spec(tools={"pin": True}))
     instance.mcp.call("upgrade")
