@@ -7,7 +7,8 @@
 #define ENCODED_PREFIX "=?base64?"
 #define ENCODED_SUFFIX "?="
 #define PARAM_PREFIX "Mcp-Param-"
-#define SCHEMA_MAX_DEPTH 32
+/* Each costs a pass over the arguments, and the server chooses how many there are. */
+#define MAX_PROPERTIES 64
 
 /* Sets the value, without the blanks around it. Returns how many headers have that name. */
 static size_t find_header(const struct http_headers *headers, const char *name, struct span *ret)
@@ -146,21 +147,22 @@ static int find_argument(struct span arguments, struct span key, struct span *re
 }
 
 static bool properties_match(const struct http_headers *headers, struct span schema,
-                             struct span arguments, char *name, unsigned depth)
+                             struct span arguments, char *name, unsigned *budget)
 {
     const size_t prefix_len = strlen(PARAM_PREFIX);
     struct scan_cursor cursor = scan_enter(scan_get(schema, "properties"));
 
-    for (struct span key, property; depth > 0 && scan_next(&cursor, &key, &property);) {
+    for (struct span key, property; *budget > 0 && scan_next(&cursor, &key, &property);) {
         if (!mirror_concerns(property))
             continue;
+        --*budget;
         struct span value, unused;
         int r = find_argument(arguments, key, &value);
 
         if (scan_string_copy(scan_get(property, "x-mcp-header"), name + prefix_len,
                              MIRROR_NAME_SIZE - prefix_len) <= 0) {
             str_copy(name + prefix_len, MIRROR_NAME_SIZE - prefix_len, "*");
-            if (r < 0 || !properties_match(headers, property, value, name, depth - 1))
+            if (r < 0 || !properties_match(headers, property, value, name, budget))
                 return false;
             continue;
         }
@@ -175,9 +177,10 @@ static bool properties_match(const struct http_headers *headers, struct span sch
 const char *mirror_check_arguments(const struct http_headers *headers, struct span tool,
                                    struct span arguments, char name[MIRROR_NAME_SIZE])
 {
+    unsigned budget = MAX_PROPERTIES;
+
     str_copy(name, MIRROR_NAME_SIZE, PARAM_PREFIX);
-    return properties_match(headers, scan_get(tool, "inputSchema"), arguments, name,
-                            SCHEMA_MAX_DEPTH)
+    return properties_match(headers, scan_get(tool, "inputSchema"), arguments, name, &budget)
                ? NULL
                : name;
 }

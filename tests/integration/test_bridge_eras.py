@@ -1,6 +1,7 @@
 """The stateless revision, translation between the eras, and what a shared process keeps apart."""
 
 import json
+import time
 
 import pytest
 
@@ -149,6 +150,14 @@ def test_headers_are_held_to_the_body(create, arguments, headers, status):
     assert value(answer) == arguments if status == 200 else answer["error"]["code"] == -32020
     calls = [call["params"]["name"] for call in client.seen("tools/call")]
     assert ("mirrored" in calls) == (status == 200)
+
+
+def test_a_tool_that_mirrors_thousands_of_arguments_stalls_nobody(create):
+    client = Modern(create("modern", "wide"))
+    client.answer(tool_call("mirrored", p0="no header"), expect=400)
+    started = time.monotonic()
+    client.use("mirrored", bulk=[0] * 100_000)
+    assert time.monotonic() - started < 3
 
 
 def test_notices_reach_only_those_who_asked(create, era):
