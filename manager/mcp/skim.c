@@ -2,11 +2,23 @@
 
 #include <string.h>
 
+static bool take_id_digit(struct skim *skim, char c)
+{
+    if (!skim->in_id || c < '0' || c > '9' || skim->id >= INT64_MAX / 100)
+        return false;
+    skim->id = skim->id * 10 + (c - '0');
+    return true;
+}
+
 static void take_string_byte(struct skim *skim, char c)
 {
     if (c == '"' && !skim->escaped) {
-        skim->in_string = false;
+        skim->in_string = skim->in_id = false;
         return;
+    }
+    if (skim->in_id && !take_id_digit(skim, c)) {
+        skim->id = 0;
+        skim->in_id = false;
     }
     skim->escaped = c == '\\' && !skim->escaped;
     if (skim->key_len < sizeof(skim->key))
@@ -20,13 +32,9 @@ static bool key_is(const struct skim *skim, const char *name)
 
 static void take_byte(struct skim *skim, char c)
 {
-    if (c == ' ' || c == '\t' || c == '\r' || c == '\n')
+    if (c == ' ' || c == '\t' || c == '\r' || c == '\n' || take_id_digit(skim, c))
         return;
-    if (skim->in_id && c >= '0' && c <= '9' && skim->id < INT64_MAX / 100) {
-        skim->id = skim->id * 10 + (c - '0');
-        return;
-    }
-    skim->in_id = false;
+    skim->in_id &= c == '"' && skim->id == 0; /* some servers give an id back as text */
 
     if (c == '"') {
         skim->in_string = true;

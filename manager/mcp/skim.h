@@ -7,7 +7,7 @@
 #include <stdint.h>
 
 struct skim {
-    int64_t id;       /* 0 unless it is a positive integer */
+    int64_t id;       /* 0 unless it is a positive integer, quoted or not */
     bool has_method;  /* it has "method" */
     bool has_outcome; /* it has "result" or "error" */
 

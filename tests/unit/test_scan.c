@@ -110,6 +110,25 @@ static void test_messages_that_read_two_ways_are_refused(UNUSED void **state)
     }
 }
 
+static void test_skimming_reads_an_id_that_came_back_as_text(UNUSED void **state)
+{
+    static const struct {
+        const char *text;
+        int64_t id;
+    } cases[] = {
+        { "{\"id\": \"345\",\"result\":\"67\"", 345 },
+        { "{\"id\":\"345x\",\"result\":", 0 },
+        { "{\"id\":\"\",\"result\":6", 0 },
+    };
+
+    for (size_t i = 0; i < ARRAY_LEN(cases); i++) {
+        struct skim skim = { 0 };
+        skim_feed(&skim, cases[i].text, strlen(cases[i].text));
+        assert_int_equal(skim.id, cases[i].id);
+        assert_true(skim.has_outcome);
+    }
+}
+
 static void test_skimming_finds_the_outer_id_in_any_pieces(UNUSED void **state)
 {
     static const char text[] =
@@ -149,6 +168,7 @@ int main(void)
         cmocka_unit_test(test_members_keep_their_bytes),
         cmocka_unit_test(test_strings),
         cmocka_unit_test(test_messages_that_read_two_ways_are_refused),
+        cmocka_unit_test(test_skimming_reads_an_id_that_came_back_as_text),
         cmocka_unit_test(test_skimming_finds_the_outer_id_in_any_pieces),
         cmocka_unit_test(test_patches_touch_nothing_else),
     };
