@@ -83,9 +83,8 @@ void bridge_set_ready(struct bridge *bridge)
         return;
     bridge->ready = bridge->due.ready = true;
 
+    /* A client that only listens would otherwise never hear from the new server. */
     TAILQ_FOREACH(lane, &bridge->lanes, link) {
-        lane_rejoin(lane);
-        /* A client that only listens would otherwise never hear from the new server. */
         if (lane->state == LANE_VACANT && lane_is_followed(lane)) {
             lane->wanted = true;
             pool_enqueue(lane);

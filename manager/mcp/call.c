@@ -23,19 +23,13 @@ static struct span copy_name(char *storage, struct span name)
     return (struct span){ storage, name.len };
 }
 
-static struct span capabilities_of(const struct call *call, const struct rpc_message *request)
-{
-    if (call->session)
-        return scan_get(span_of_buf(&call->session->greeting), "capabilities");
-    if (call->lane->abilities)
-        return scan_get(lane_greeting(call->lane), "capabilities");
-    return request->capabilities;
-}
-
 static void note_details(struct call *call, const struct rpc_message *request)
 {
     if (call->method == RPC_TOOLS_LIST || call->method == RPC_PROMPTS_LIST) {
-        call->profile = cache_profile(capabilities_of(call, request));
+        struct span greeting =
+            call->session ? span_of_buf(&call->session->greeting) : (struct span){ 0 };
+        call->profile = cache_profile(call->session ? scan_get(greeting, "capabilities")
+                                                    : request->capabilities);
         call->paged = scan_kind(scan_get(request->params, "cursor")) == SCAN_STRING;
     }
     call->tasked = call->session && request->task.data;
@@ -48,8 +42,11 @@ struct call *call_new(struct exchange *exchange, struct api_request *req, struct
 {
     struct bridge *bridge = lane->bridge;
     bool listens = request->method == RPC_LISTEN;
+    /* What a process asks must reach no other token than the one that caused it. */
+    bool askable = !exchange->session && bridge_is_isolated(bridge);
+    unsigned abilities = askable ? abilities_from_json(request->capabilities) : 0;
     /* It has been checked against the Mcp-Name header, which bounds it. */
-    struct span subject = lane->abilities ? mirror_name(request) : (struct span){ 0 };
+    struct span subject = abilities ? mirror_name(request) : (struct span){ 0 };
     size_t names_len = request->id.len + request->progress_token.len + subject.len;
     struct call *call = NULL;
 
@@ -68,6 +65,7 @@ struct call *call_new(struct exchange *exchange, struct api_request *req, struct
     call->method = request->method;
     call->id = copy_name(call->names, request->id);
     call->token = copy_name(call->names + request->id.len, request->progress_token);
+    call->abilities = abilities;
     call->subject = copy_name(call->names + names_len - subject.len, subject);
     call->audit = audit_call_begin(req, bridge->instance, request);
     note_details(call, request);
@@ -122,15 +120,6 @@ void call_move(struct call *call, struct call_list *list)
     lane->last_used_ms = lane->bridge->last_used_ms = clock_now_ms();
     if (lane->calls == 0 && !TAILQ_EMPTY(&lane->bridge->queue))
         bridge_kick(lane->bridge);
-}
-
-void call_transfer(struct call *call, struct lane *lane)
-{
-    call_move(call, NULL);
-    call->lane = lane;
-    call_move(call, &lane->waiting);
-    if (lane->state == LANE_VACANT)
-        pool_enqueue(lane);
 }
 
 static void leave_exchange(struct call *call)
@@ -231,7 +220,7 @@ static void pass_on(struct call *call, const struct rpc_message *response, bool 
     AUTO_BUF struct buf out = { 0 };
     bool to_modern = !call->session, is_error = response->error.data;
 
-    if ((call->lane->abilities & ABLE_URL) && call->subject.data && !modern &&
+    if ((call->abilities & ABLE_URL) && call->subject.data && !modern &&
         translate_url_error(&out, response, call->id)) {
         is_error = false;
     } else if (to_modern && !modern) {

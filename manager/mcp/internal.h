@@ -24,6 +24,12 @@ static inline bool bridge_server_is_modern(const struct bridge *bridge)
     return bridge->server.discovery.len > 0;
 }
 
+/* Modern clients then have a lane for each token. */
+static inline bool bridge_is_isolated(const struct bridge *bridge)
+{
+    return bridge->instance->spec.sessions == SPEC_SESSIONS_ISOLATED;
+}
+
 /* Whether held_bytes may rise to that. */
 static inline bool bridge_may_hold(const struct bridge *bridge, size_t bytes)
 {
@@ -73,12 +79,11 @@ void pool_tick(struct bridge *bridge, uint64_t now_ms);
 /* lane.c */
 
 struct lane *lane_new(struct bridge *bridge, struct session *owner);
-/* With no caller and no abilities, the lane that all share. NULL for want of memory. */
-struct lane *lane_shared(struct bridge *bridge, const char *caller, unsigned abilities);
-/* The lane of a modern client with these capabilities, or NULL likewise. */
-struct lane *lane_for_modern(struct bridge *bridge, const char *caller, struct span capabilities);
-/* Gives up a lane with abilities, if the server has turned out modern or must now be shared. */
-void lane_rejoin(struct lane *lane);
+/* caller is NULL for the lane that all share. NULL for want of memory. */
+struct lane *lane_shared(struct bridge *bridge, const char *caller);
+MUST_USE int lane_set_abilities(struct lane *lane, unsigned abilities);
+/* Takes note of what a client has declared. May stop the lane's process. */
+void lane_note_abilities(struct lane *lane, unsigned abilities);
 /* The params of its `initialize`. */
 struct span lane_greeting(const struct lane *lane);
 /* Its calls must have ended. Stops its process. */
@@ -115,8 +120,6 @@ MUST_USE int call_internal(struct lane *lane, enum rpc_method method, struct spa
 /* Ends one of those. */
 void call_conclude(struct call *call, const struct rpc_message *response);
 void call_move(struct call *call, struct call_list *list);
-/* Makes a waiting call wait for another lane. */
-void call_transfer(struct call *call, struct lane *lane);
 /* Keeps a copy of the request. On failure the call has been answered. */
 MUST_USE int call_keep(struct call *call, struct span text);
 /* Counts what is kept for its retry, and fails like call_keep(). */

@@ -27,58 +27,37 @@ struct lane *lane_new(struct bridge *bridge, struct session *owner)
     return lane;
 }
 
-struct lane *lane_shared(struct bridge *bridge, const char *caller, unsigned abilities)
+struct lane *lane_shared(struct bridge *bridge, const char *caller)
 {
     struct lane *lane;
 
-    if (!caller[0] && !abilities)
+    if (str_empty(caller))
         return bridge->shared;
     for (lane = TAILQ_FIRST(&bridge->lanes); lane && !lane->owner; lane = TAILQ_NEXT(lane, link))
-        if (streq(lane->caller, caller) && lane->abilities == abilities)
+        if (streq(lane->caller, caller))
             return lane;
-    if (!(lane = lane_new(bridge, NULL)))
-        return NULL;
+    if ((lane = lane_new(bridge, NULL)))
+        str_copy(lane->caller, sizeof(lane->caller), caller);
+    return lane;
+}
 
-    str_copy(lane->caller, sizeof(lane->caller), caller);
-    lane->abilities = abilities;
+int lane_set_abilities(struct lane *lane, unsigned abilities)
+{
+    buf_done(&lane->greeting);
     if (abilities)
         translate_greeting(&lane->greeting, abilities);
-    if (!lane->greeting.failed)
-        return lane;
-    lane_free(lane);
-    return NULL;
+    lane->abilities = lane->greeting.failed ? 0 : abilities;
+    return lane->greeting.failed ? -ENOMEM : 0;
 }
 
-static bool is_isolated(const struct bridge *bridge)
+/* A legacy process is told of its clients' abilities once. One that has run no tool holds nothing
+ * that a client would miss, so it makes way for one that is told of more. */
+void lane_note_abilities(struct lane *lane, unsigned abilities)
 {
-    return bridge->instance->spec.sessions == SPEC_SESSIONS_ISOLATED;
-}
-
-/* A legacy process is told its clients' capabilities once, and what it asks must reach no other
- * token. A modern one learns them from each request, and asks in its answer. */
-struct lane *lane_for_modern(struct bridge *bridge, const char *caller, struct span capabilities)
-{
-    if (!is_isolated(bridge))
-        return bridge->shared;
-    return lane_shared(bridge, caller,
-                       bridge_server_is_modern(bridge) ? 0 : abilities_from_json(capabilities));
-}
-
-void lane_rejoin(struct lane *lane)
-{
-    struct bridge *bridge = lane->bridge;
-    struct call *call, *next;
-
-    if (!lane->abilities || lane->state != LANE_VACANT ||
-        (is_isolated(bridge) && !bridge_server_is_modern(bridge)))
-        return;
-    struct lane *plain = lane_for_modern(bridge, lane->caller, (struct span){ 0 });
-    if (!plain)
-        lane_refuse_waiting(lane, "out of memory");
-    TAILQ_FOREACH_SAFE(call, &lane->waiting, link, next)
-        call_transfer(call, plain);
-    TAILQ_FOREACH_SAFE(call, &lane->listeners, link, next)
-        notice_end_listener(call);
+    lane->declared |= abilities;
+    if ((abilities & ~lane->abilities) && lane->state == LANE_SERVING && !lane->modern &&
+        !lane->touched && lane->calls == 0 && TAILQ_EMPTY(&lane->waiting))
+        child_stop(lane->child, "its process was replaced");
 }
 
 struct span lane_greeting(const struct lane *lane)
@@ -201,6 +180,7 @@ static void begin_service(struct lane *lane)
 static void serve_modern(struct lane *lane)
 {
     lane->modern = true;
+    lane->abilities = 0;
     lane->offers = offers_from_result(span_of_buf(&lane->bridge->server.discovery));
     /* With no handshake, only this tells the pool that the process is up. */
     if (!lane->child->answered)
@@ -298,7 +278,8 @@ void lane_bind(struct lane *lane, struct child *child)
 
     /* Before the server is ready, the lifecycle keeps the time. */
     uint64_t timeout_ms = bridge->ready ? bridge->settings->startup_timeout_ms : 0;
-    if (call_internal(lane, RPC_INITIALIZE, lane_greeting(lane), timeout_ms, on_greeted) < 0) {
+    if (lane_set_abilities(lane, bridge_is_isolated(bridge) ? lane->declared : 0) < 0 ||
+        call_internal(lane, RPC_INITIALIZE, lane_greeting(lane), timeout_ms, on_greeted) < 0) {
         lane_refuse_waiting(lane, "out of memory");
         child_stop(child, "out of memory");
     }
@@ -374,9 +355,8 @@ static struct call *first_overdue(const struct call_list *list, uint64_t now_ms)
 /* Tokens come and go. Until the bridge is ready, a lane may still have a process to go back to. */
 static bool is_spent(const struct lane *lane)
 {
-    return (lane->caller[0] || lane->abilities) && lane->bridge->ready &&
-           lane->state == LANE_VACANT && TAILQ_EMPTY(&lane->waiting) &&
-           TAILQ_EMPTY(&lane->listeners);
+    return lane->caller[0] && lane->bridge->ready && lane->state == LANE_VACANT &&
+           TAILQ_EMPTY(&lane->waiting) && TAILQ_EMPTY(&lane->listeners);
 }
 
 void lane_tick(struct lane *lane, uint64_t now_ms)

@@ -10,6 +10,7 @@
 #include "base/random.h"
 
 #define MAX_QUESTIONS 64
+#define UNDECLARED "the client has not declared that capability"
 #define TICKET_PREFIX "\"bulkhead:"
 #define TICKET_DIGITS 32
 /* A client need never come back, and meanwhile its call keeps the process from being stopped. */
@@ -22,6 +23,7 @@
 struct question {
     struct call *call; /* NULL while that is in doubt */
     int64_t horizon;   /* calls with this upstream id or a later one were sent after it came */
+    unsigned needs;    /* one of ABLE_* */
     uint64_t doubt_until_ms;
     char key[24]; /* in `inputRequests` */
     struct span id, text;
@@ -42,6 +44,7 @@ static struct question *question_new(struct lane *lane, const struct rpc_message
 
     *question = (struct question){
         .horizon = lane->child->next_id,
+        .needs = ability_for_question(request),
         .doubt_until_ms = clock_now_ms() + DOUBT_MS,
         .id = { question->storage + (request->id.data - request->text.data), request->id.len },
         .text = { question->storage, len },
@@ -171,10 +174,12 @@ void pause_settle(struct lane *lane, uint64_t now_ms)
         struct call *call;
         size_t askers = find_askers(lane, question, &call);
 
-        if (askers == 1 && can_be_paused(call)) {
-            question->call = call;
-        } else if (askers <= 1) {
+        if (askers == 0 || (askers == 1 && !can_be_paused(call))) {
             refuse(lane, question, "a 2026-07-28 client can be asked only during its call");
+        } else if (askers == 1 && !(call->abilities & question->needs)) {
+            refuse(lane, question, UNDECLARED);
+        } else if (askers == 1) {
+            question->call = call;
         } else if (gave_up || now_ms < question->doubt_until_ms) {
             if (gave_up)
                 question->doubt_until_ms = MAX(question->doubt_until_ms, now_ms + DOUBT_AGAIN_MS);
@@ -194,8 +199,7 @@ void pause_settle(struct lane *lane, uint64_t now_ms)
 void pause_ask(struct lane *lane, const struct rpc_message *request)
 {
     if (!(lane->abilities & ability_for_question(request)))
-        child_refuse(lane->child, request->id, RPC_METHOD_NOT_FOUND,
-                     "the client has not declared that capability");
+        child_refuse(lane->child, request->id, RPC_METHOD_NOT_FOUND, UNDECLARED);
     else if (!question_new(lane, request))
         child_refuse(lane->child, request->id, RPC_INTERNAL_ERROR,
                      "the client has too many questions open");

@@ -3,7 +3,6 @@
  *
  *     server            its era
  *     lane/CALLER       a shared lane's process and handshake
- *     lane/CALLER/N     the same for one with abilities
  *     session/ID        a session, and its own lane's process
  *     cache/METHOD/N    see cache.c
  *
@@ -167,6 +166,8 @@ static void emit_lane(struct buf *out, const struct lane *lane)
 {
     buf_addf(out, "{\"process\":\"%" PRIx64 "\",\"offers\":%u", lane->process_id, lane->offers);
     emit_flag(out, "modern", lane->modern);
+    if (lane->abilities)
+        buf_addf(out, ",\"abilities\":%u", lane->abilities);
     if (!lane->owner)
         emit_member(out, "result", span_of_buf(&lane->result));
     emit_close(out);
@@ -177,7 +178,8 @@ static void load_lane(struct lane *lane, struct span body)
     char process[24];
 
     if (!lane || scan_string_copy(scan_get(body, "process"), process, sizeof(process)) < 0 ||
-        lane_set_result(lane, scan_get(body, "result")) < 0)
+        lane_set_result(lane, scan_get(body, "result")) < 0 ||
+        lane_set_abilities(lane, (unsigned)read_number(body, "abilities")) < 0)
         return;
     lane->process_id = strtoull(process, NULL, 16);
     lane->offers = (unsigned)read_number(body, "offers");
@@ -186,20 +188,7 @@ static void load_lane(struct lane *lane, struct span body)
 
 static void name_lane(const struct lane *lane, char name[NAME_SIZE])
 {
-    if (lane->abilities)
-        snprintf(name, NAME_SIZE, "lane/%s/%u", lane->caller, lane->abilities);
-    else
-        snprintf(name, NAME_SIZE, "lane/%s", lane->caller);
-}
-
-/* `name` lacks its "lane/". */
-static struct lane *lane_by_name(struct bridge *bridge, const char *name)
-{
-    size_t len = strcspn(name, "/");
-    char caller[CALLER_ID_SIZE];
-
-    snprintf(caller, sizeof(caller), "%.*s", (int)len, name);
-    return lane_shared(bridge, caller, name[len] ? (unsigned)strtoul(name + len + 1, NULL, 10) : 0);
+    snprintf(name, NAME_SIZE, "lane/%s", lane->caller);
 }
 
 void records_save_lane(struct lane *lane)
@@ -341,7 +330,7 @@ static void load_record(struct bridge *bridge, const char *name, const char *tex
     else if (streq(name, "server"))
         load_server(bridge, body);
     else if ((rest = str_after(name, "lane/")))
-        load_lane(lane_by_name(bridge, rest), body);
+        load_lane(lane_shared(bridge, rest), body);
     else if ((rest = str_after(name, "session/")))
         load_session(bridge, rest, body);
     else if ((rest = str_after(name, "cache/")))

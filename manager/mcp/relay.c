@@ -24,6 +24,7 @@ static void take_note(struct call *call, struct span result)
     /* After a sleep every process is new, so what one client's calls changed must not be kept. */
     if ((call->method == RPC_TOOLS_LIST || call->method == RPC_PROMPTS_LIST) && !call->paged &&
         (!lane->touched || lane == lane->bridge->shared) &&
+        (lane->modern || call->abilities == lane->abilities) &&
         scan_kind(scan_get(result, "nextCursor")) != SCAN_STRING)
         cache_put(lane->bridge, call->method, call->profile, result);
 }
@@ -181,7 +182,7 @@ static void relay_request(struct child *child, const struct rpc_message *request
         child_send(child, &out);
     } else if (lane && lane_is_direct(lane)) {
         ask_relay(lane, request);
-    } else if (lane && lane->abilities && !lane->modern) {
+    } else if (lane && lane->abilities) {
         pause_ask(lane, request);
     } else {
         /* Nothing says whom it is for, and a guess would leak. */

@@ -173,7 +173,7 @@ static bool answer_modern(struct call *call, const struct rpc_message *request)
         describe(call);
         return true;
     default:
-        if (!(call->lane->abilities & ABLE_URL) || !declines_urls(request))
+        if (!(call->abilities & ABLE_URL) || !declines_urls(request))
             return pause_resume(call, request);
         /* The server would only name them again. */
         call_fail(call, 200, RPC_INTERNAL_ERROR,
@@ -246,7 +246,8 @@ static void route_request(struct exchange *exchange, struct api_request *req,
 {
     struct bridge *bridge = exchange->bridge;
     struct lane *lane =
-        session ? session->lane : lane_for_modern(bridge, req->caller.id, request->capabilities);
+        session ? session->lane
+                : lane_shared(bridge, bridge_is_isolated(bridge) ? req->caller.id : NULL);
 
     exchange->has_requests = true;
     if (!lane) {
@@ -260,6 +261,7 @@ static void route_request(struct exchange *exchange, struct api_request *req,
     if (bridge->instance->state == INSTANCE_SLEEPING && !bridge->sandbox &&
         cache_answer(call, request))
         return;
+    lane_note_abilities(lane, call->abilities);
     route_submit(call, request);
 }
 

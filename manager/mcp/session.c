@@ -196,9 +196,14 @@ void session_rehome(struct session *session)
         return;
 
     struct call *call, *next;
-    TAILQ_FOREACH_SAFE(call, &old->waiting, link, next)
-        if (call->session == session)
-            call_transfer(call, lane);
+    TAILQ_FOREACH_SAFE(call, &old->waiting, link, next) {
+        if (call->session != session)
+            continue;
+        call_move(call, NULL);
+        call->lane = lane;
+        call_move(call, &lane->waiting);
+        pool_enqueue(lane);
+    }
     int r = strv_extend(&uris, &session->uris);
     leave_lane(session, "the instance was updated");
     session->lane = lane;

@@ -125,7 +125,8 @@ struct lane {
     struct bridge *bridge;
     struct session *owner;       /* NULL if it is shared */
     char caller[CALLER_ID_SIZE]; /* if it is shared by one token's clients alone, else "" */
-    unsigned abilities;          /* what a legacy process may ask those clients */
+    unsigned declared;           /* the ABLE_* of all those clients so far */
+    unsigned abilities;          /* those that its legacy process was told of */
     struct buf greeting;         /* its `initialize` params, if it has abilities */
     struct child *child;
     enum lane_state state;
@@ -230,6 +231,7 @@ struct call {
     uint64_t deadline_ms;  /* 0 for none */
     struct buf text;       /* the request, where it is needed later; if paused, the response */
     uint64_t profile;      /* see cache_profile() */
+    unsigned abilities;    /* of a modern client that may be asked; see input.h */
     int log_level;
     bool paged, tasked;
 

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from harness import NODE_MODULES, Instance, node_server_spec, wait_for
+from harness import NODE_MODULES, node_server_spec, wait_for
 from harness.bridge import Modern, notice, puppet_spec, retry, rpc, tool_call, value
 from harness.wire import new_token
 
@@ -61,6 +61,10 @@ def answers(client):
     return {m["id"]: m for m in client.use("whoami")["seen"] if "method" not in m}
 
 
+def told(client):
+    return client.seen("initialize")[0]["params"]["capabilities"]
+
+
 def asks_seen(client):
     return sum(call["params"]["name"] == "ask" for call in client.seen("tools/call"))
 
@@ -80,7 +84,7 @@ def test_a_question_is_answered_by_the_retry(client, method):
 @pytest.mark.parametrize("mode", ["auto", "shared"])
 def test_a_process_that_tokens_share_asks_nobody(host, mode):
     client = Modern(host.create(puppet_spec("legacy", "single", sessions=mode)), ABLE)
-    assert client.seen("initialize")[0]["params"]["capabilities"] == {}
+    assert told(client) == {}
     assert value(client.answer(ASK))["error"]["code"] == -32601
 
 
@@ -94,8 +98,6 @@ def test_server_everything_samples_and_elicits(host):
     ]:
         call = tool_call(name, **arguments)
         assert shown in json.dumps(client.answer(retry(call, paused(client, call), response)))
-    plain = [tool["name"] for tool in Modern(instance).request("tools/list")["tools"]]
-    assert "echo" in plain and "trigger-sampling-request" not in plain
     instance.delete()
 
 
@@ -125,7 +127,7 @@ def test_a_client_that_opens_no_urls_gets_that_error(client):
 
 
 @pytest.mark.parametrize(
-    "declared, told, allowed",
+    "declared, passed_on, allowed",
     [
         ({"roots": {}}, {}, []),
         ({"elicitation": {"form": {}}, "roots": {}}, {"elicitation": {}}, ["form"]),
@@ -134,9 +136,9 @@ def test_a_client_that_opens_no_urls_gets_that_error(client):
         ({"sampling": {"tools": {}}}, {"sampling": {"tools": {}}}, ["sample", "tools"]),
     ],
 )
-def test_only_what_was_declared_is_asked(instance, declared, told, allowed):
+def test_only_what_was_declared_is_asked(instance, declared, passed_on, allowed):
     client = Modern(instance, declared)
-    assert client.seen("initialize")[0]["params"]["capabilities"] == told
+    assert told(client) == passed_on
     for name, method, params in [
         ("form", ELICIT, {}),
         ("url", ELICIT, {"mode": "url", "elicitationId": "e"}),
@@ -153,25 +155,23 @@ def test_only_what_was_declared_is_asked(instance, declared, told, allowed):
             assert value(client.answer(call))["error"]["code"] == -32601
 
 
-@pytest.mark.parametrize(
-    "era, mode, processes",
-    [("legacy", "isolated", 5), ("dual", "isolated", 2), ("legacy", "auto", 1)],
-)
-def test_who_shares_a_process(host, era, mode, processes):
-    instance = host.create(puppet_spec(era, sessions=mode))
-    token = new_token(host, "default")
-    clients = [Modern(instance), Modern(instance, token=token), Modern(instance, {"sampling": {}})]
-    clients += [Modern(instance, ABLE), Modern(instance, ABLE), Modern(instance, ABLE, token)]
-    assert len({client.process() for client in clients}) == processes
-    instance.delete()
+def test_a_token_has_one_process_whatever_its_clients_declare(host, instance, client):
+    plain, other = Modern(instance), Modern(instance, ABLE, new_token(host, "default"))
+    assert client.process() == plain.process() != other.process()
+    assert "not declared" in value(plain.answer(ASK))["error"]["message"]
+    assert value(client.answer(retry(ASK, paused(client, ASK), YES))) == {"result": YES}
 
 
-def test_a_client_that_comes_before_the_era_is_known_shares_too(host):
-    with ThreadPoolExecutor() as pool:
-        creation = pool.submit(host.create, isolated("modern", "slow"), "early")
-        wait_for(lambda: host.api.get("/instances/early").status == 200, "the instance")
-        first = Modern(Instance(host, "early", "default", None), ABLE).process()
-    assert Modern(creation.result()).process() == first
+def test_a_process_that_has_run_no_tool_makes_way_for_an_abler_client(instance, client):
+    Modern(instance, {"elicitation": {"url": {}}}).request("tools/list")
+    assert told(client) == {"elicitation": {"form": {}, "url": {}}, "sampling": {}}
+    assert instance.get()["restarts"] == 0
+
+
+def test_a_process_that_has_run_a_tool_stays(instance, client):
+    process = Modern(instance).process()
+    assert (client.process(), told(client)) == (process, {})
+    assert value(client.answer(ASK))["error"]["code"] == -32601
 
 
 def test_a_ticket_is_good_once_for_its_own_call_and_token(host, instance, client):
