@@ -230,11 +230,13 @@ int jsonc_parse(const char *text, cJSON **ret_value, struct error *err)
     if (!strchr("{[\"", *p->at))
         return unexpected(p, "the '{' that starts a JSON file");
 
+    const int line = p->line;
     if ((*p->at == '"' ? parse_container(p, '\0', &value) : parse_value(p, &value)) < 0 ||
         skip_space(p) < 0)
         return error_code(err);
     if (*p->at != '\0')
         return fail(p, p->line, "more follows the end of the JSON; is a brace closed too early?");
+    value->valueint = line; /* members with no braces around them have none yet */
     *ret_value = take_ptr(value);
     return 0;
 }
