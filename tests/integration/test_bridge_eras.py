@@ -1,7 +1,6 @@
 """The stateless revision, translation between the eras, and what a shared process keeps apart."""
 
 import json
-import time
 
 import pytest
 
@@ -152,12 +151,12 @@ def test_headers_are_held_to_the_body(create, arguments, headers, status):
     assert ("mirrored" in calls) == (status == 200)
 
 
-def test_a_tool_that_mirrors_thousands_of_arguments_stalls_nobody(create):
+def test_only_64_of_a_tools_mirrored_arguments_are_checked(create):
+    """Each costs a pass over the arguments. `region`, `deep` and `count` come before these."""
     client = Modern(create("modern", "wide"))
     client.answer(tool_call("mirrored", p0="no header"), expect=400)
-    started = time.monotonic()
-    client.use("mirrored", bulk=[0] * 100_000)
-    assert time.monotonic() - started < 3
+    client.answer(tool_call("mirrored", p60="no header"), expect=400)
+    assert client.use("mirrored", p61="no header", bulk=[0] * 100_000)["p61"] == "no header"
 
 
 def test_notices_reach_only_those_who_asked(create, era):
