@@ -58,11 +58,10 @@ void bridge_refuse_waiting(struct bridge *bridge, const char *why);
 /* The spec or the image changed: drops what was learnt about the server. Call while detached. */
 void bridge_reset(struct bridge *bridge);
 
-/* After an approval: drops the cached tools, which may be older than what was approved, and tells
- * the clients that the list has changed, if the server offers such notices. */
-void bridge_announce_tools(struct bridge *bridge);
 /* Has each process list its tools again before its next call. */
 void bridge_doubt_tools(struct bridge *bridge);
+/* Does that, drops the cached tools, and tells the clients if the server offers change notices. */
+void bridge_note_approval(struct bridge *bridge);
 
 /* Asks the server over MCP, unless it spoke recently or is busy with a call, which count as
  * healthy. Leads to one `health` hook, or to none if the bridge is detached first. */

@@ -149,7 +149,7 @@ void call_free(struct call *call)
     bridge->held_bytes -= call->text.len;
 
     bridge->calls -= is_work(call);
-    bridge->listeners -= !call->done && call->method == RPC_LISTEN;
+    bridge->listeners -= call->method == RPC_LISTEN;
     if (call->session)
         call->session->calls--;
     if (call->exchange)

@@ -50,9 +50,10 @@ static void finish(struct lane *lane, bool complete)
     buf_add_char(&result, '{');
     emit_member(&result, "tools", span_of_buf(&lane->catalog));
     emit_close(&result);
-    if (complete && !lane->catalog.failed)
+    complete &= !lane->catalog.failed;
+    if (complete)
         policy_observe(bridge->instance, span_of_buf(&lane->catalog));
-    if (complete && !lane->catalog.failed && (!lane->touched || lane == bridge->shared)) {
+    if (complete && (!lane->touched || lane == bridge->shared)) {
         struct span capabilities = scan_get(lane_greeting(lane), "capabilities");
         cache_put(bridge, RPC_TOOLS_LIST, cache_profile(capabilities), span_of_buf(&result));
     }
@@ -115,16 +116,20 @@ void catalog_observe(struct lane *lane, const struct call *call, struct span res
         learn(lane, scan_get(result, "tools"));
 }
 
+static void drop_cached_tools(struct bridge *bridge)
+{
+    cache_drop(bridge, RPC_TOOLS_LIST);
+    bridge->preparation = PREPARATION_NONE;
+}
+
 void catalog_invalidate(struct lane *lane)
 {
     if (lane->catalog_state == CATALOG_FETCHING)
         lane->catalog_outdated = true;
     else
         lane->catalog_state = CATALOG_UNKNOWN;
-    if (lane == lane->bridge->shared && lane->touched) {
-        cache_drop(lane->bridge, RPC_TOOLS_LIST);
-        lane->bridge->preparation = PREPARATION_NONE;
-    }
+    if (lane == lane->bridge->shared && lane->touched)
+        drop_cached_tools(lane->bridge);
 }
 
 void bridge_doubt_tools(struct bridge *bridge)
@@ -134,6 +139,18 @@ void bridge_doubt_tools(struct bridge *bridge)
     TAILQ_FOREACH(lane, &bridge->lanes, link)
         if (lane->catalog_state == CATALOG_KNOWN)
             lane->catalog_state = CATALOG_UNKNOWN;
+}
+
+/* A process may have listed a form of the tool that the operator never saw, and the cache may hold
+ * an older one than was approved. */
+void bridge_note_approval(struct bridge *bridge)
+{
+    struct lane *lane;
+
+    bridge_doubt_tools(bridge);
+    drop_cached_tools(bridge);
+    TAILQ_FOREACH(lane, &bridge->lanes, link)
+        notice_announce(lane, OFFERS_TOOL_CHANGES);
 }
 
 struct span catalog_find(const struct lane *lane, struct span name)

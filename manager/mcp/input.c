@@ -35,6 +35,19 @@ unsigned ability_for_question(const struct rpc_message *request)
     return 0;
 }
 
+void input_required_open(struct buf *out, struct span id)
+{
+    emit_open_message(out, id, NULL);
+    buf_add_str(out, ",\"result\":{\"resultType\":\"input_required\",\"inputRequests\":{");
+}
+
+void input_required_close(struct buf *out, struct span request_state)
+{
+    emit_close(out);
+    emit_member(out, "requestState", request_state);
+    buf_add_str(out, "}}");
+}
+
 void translate_question(struct buf *out, struct span request)
 {
     buf_add_char(out, '{');
@@ -81,8 +94,7 @@ bool translate_url_error(struct buf *out, const struct rpc_message *response, st
     if (rpc_error_code(response) != RPC_LEGACY_URL_ELICITATION ||
         !scan_next(&cursor, NULL, &params))
         return false;
-    emit_open_message(out, id, NULL);
-    buf_add_str(out, ",\"result\":{\"resultType\":\"input_required\",\"inputRequests\":{");
+    input_required_open(out, id);
     do {
         emit_comma(out);
         buf_addf(out, "\"url%u\":{\"method\":\"elicitation/create\",\"params\":", ++count);
@@ -90,9 +102,7 @@ bool translate_url_error(struct buf *out, const struct rpc_message *response, st
         emit_member(out, "mode", SPAN_LITERAL("\"url\""));
         buf_add_str(out, "}}");
     } while (count < MAX_URLS && scan_next(&cursor, NULL, &params));
-    emit_close(out);
-    emit_member(out, "requestState", URL_STATE);
-    buf_add_str(out, "}}");
+    input_required_close(out, URL_STATE);
     return true;
 }
 

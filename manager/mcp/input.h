@@ -21,6 +21,10 @@ unsigned ability_for_question(const struct rpc_message *request);
 /* That request, as an entry of `inputRequests`. */
 void translate_question(struct buf *out, struct span request);
 
+/* An `input_required` response. Between the two go the entries of its `inputRequests`. */
+void input_required_open(struct buf *out, struct span id);
+void input_required_close(struct buf *out, struct span request_state);
+
 /* A legacy server can fail a request with URLs that the user must visit before it is made again.
  * The first writes that error as `input_required`, or returns false if the response is no such one.
  * The second says whether a request is the retry of a user who would not. */

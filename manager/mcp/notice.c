@@ -365,16 +365,6 @@ void notice_announce(struct lane *lane, unsigned changes)
     }
 }
 
-void bridge_announce_tools(struct bridge *bridge)
-{
-    struct lane *lane;
-
-    cache_drop(bridge, RPC_TOOLS_LIST);
-    bridge->preparation = PREPARATION_NONE;
-    TAILQ_FOREACH(lane, &bridge->lanes, link)
-        notice_announce(lane, OFFERS_TOOL_CHANGES);
-}
-
 void notice_relay(struct lane *lane, const struct rpc_message *notice)
 {
     int64_t id = 0;

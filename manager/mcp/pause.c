@@ -95,17 +95,14 @@ static void pause_call(struct call *call)
     buf_reset(&call->request_state);
     buf_addf(&call->request_state, TICKET_PREFIX "%s\"", digits);
 
-    emit_open_message(&out, call->id, NULL);
-    buf_add_str(&out, ",\"result\":{\"resultType\":\"input_required\",\"inputRequests\":{");
+    input_required_open(&out, call->id);
     TAILQ_FOREACH(question, &lane->questions, link) {
         if (question->call != call)
             continue;
         emit_key(&out, question->key);
         translate_question(&out, question->text);
     }
-    emit_close(&out);
-    emit_member(&out, "requestState", span_of_buf(&call->request_state));
-    buf_add_str(&out, "}}");
+    input_required_close(&out, span_of_buf(&call->request_state));
     if (out.failed || call->request_state.failed) {
         call_fail(call, 200, RPC_INTERNAL_ERROR, "out of memory");
         return;

@@ -155,6 +155,16 @@ void route_submit(struct call *call, const struct rpc_message *request)
 
 /* These answer what needs no process, and return whether they did. */
 
+/* The server would only name the URLs again. */
+static bool refuse_declined(struct call *call, const struct rpc_message *request)
+{
+    if (!(call->abilities & ABLE_URL) || !declines_urls(request))
+        return false;
+    call_fail(call, 200, RPC_INTERNAL_ERROR,
+              "the user declined to open a URL that the server requires");
+    return true;
+}
+
 static bool answer_modern(struct call *call, const struct rpc_message *request)
 {
     struct bridge *bridge = call->lane->bridge;
@@ -173,12 +183,7 @@ static bool answer_modern(struct call *call, const struct rpc_message *request)
         describe(call);
         return true;
     default:
-        if (!(call->abilities & ABLE_URL) || !declines_urls(request))
-            return pause_resume(call, request);
-        /* The server would only name them again. */
-        call_fail(call, 200, RPC_INTERNAL_ERROR,
-                  "the user declined to open a URL that the server requires");
-        return true;
+        return refuse_declined(call, request) || pause_resume(call, request);
     }
 }
 

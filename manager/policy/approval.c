@@ -77,11 +77,8 @@ static void apply(struct approval *approval)
     }
     /* A list may have had the older state stored meanwhile. */
     pins_save(instance);
-    if (!instance->bridge)
-        return;
-    /* Another process may have listed a form of the tool that the operator never saw. */
-    bridge_doubt_tools(instance->bridge);
-    bridge_announce_tools(instance->bridge);
+    if (instance->bridge)
+        bridge_note_approval(instance->bridge);
 }
 
 static void on_stored(int result, const struct error *err, void *arg)
