@@ -10,9 +10,10 @@
 
 /* Fields of our own spec that an entry may carry. Clients pass over them. */
 static const char *const spec_fields[] = {
-    "egress",      "env_vars", "health_check", "idle_timeout", "image",      "labels", "mounts",
-    "own_files",   "port",     "read_only",    "resources",    "sessions",   "tools",  "user",
-    "working_dir", "volumes",  "mcp_path",     "sse_path",     "doze_after", "access", NULL,
+    "egress",     "env_vars",  "health_check", "idle_timeout", "image",     "labels",
+    "mounts",     "own_files", "port",         "read_only",    "resources", "sessions",
+    "tools",      "user",      "working_dir",  "volumes",      "mcp_path",  "sse_path",
+    "doze_after", "access",    "per_user",     "user_secrets", NULL,
 };
 
 /* Fields that are read here, or that only describe the server. */
@@ -290,6 +291,21 @@ static int check_transport(struct reader *r, const cJSON *entry)
     return 0;
 }
 
+/* Several clients have an "oauth" of their own, with other members. */
+static bool is_our_oauth(const cJSON *field)
+{
+    const cJSON *member;
+
+    if (!streq(field->string, "oauth"))
+        return false;
+    if (!cJSON_IsObject(field))
+        return cJSON_IsTrue(field);
+    cJSON_ArrayForEach(member, field)
+        if (!reader_is_among(member->string, WORDS("client_id", "client_secret", "scope")))
+            return false;
+    return field->child;
+}
+
 static int read_other_field(struct reader *r, const cJSON *field)
 {
     const char *key = field->string;
@@ -304,7 +320,7 @@ static int read_other_field(struct reader *r, const cJSON *field)
         return field->child || cJSON_IsTrue(field) || cJSON_IsString(field)
                    ? reader_warn(r, "\"%s\" is ignored: it is for the client to act on", key)
                    : 0;
-    if (reader_is_among(key, spec_fields))
+    if (reader_is_among(key, spec_fields) || is_our_oauth(field))
         return json_add(r->spec, key, cJSON_Duplicate(field, true)) ? 0 : error_oom(r->err);
 
     /* Ignoring a misspelt "egress" or "env" would run something other than what was meant. */

@@ -249,6 +249,20 @@ def test_what_a_file_switches_off_or_says_in_vain(project):
     assert project.cli("exec", "on", "printenv", "KEY").stdout == "$NOTES_KEY\n"
 
 
+def test_an_entry_can_ask_for_each_persons_key_or_account(project):
+    def spec(name):
+        return json.loads(project.cli("inspect", name).stdout)["json_spec"]
+
+    asks = {"per_user": True, "user_secrets": {"KEY": {"hosts": ["api.example"]}}}
+    project.up({"keyed": {**HELLO, "env": {"KEY": "${user_secret:KEY}"}, **asks}})
+    assert {key: spec("keyed").get(key) for key in asks} == asks
+
+    for oauth, ours in (True, True), ({"scope": "read"}, True), ({"clientId": "theirs"}, False):
+        entry = {"url": "https://mcp.example/mcp", "oauth": oauth}
+        result = project.attempt({"hosted": entry}, "--remote", "--diff")
+        assert ("oauth" in result.stdout, '"oauth" is ignored' in result.stderr) == (ours, not ours)
+
+
 def test_zed_and_opencode_give_the_same_instance(project):
     zed = {"context_servers": {"a": {"command": f"env {EXAMPLE}", "args": ["x"],
                                      "env": {"K": "v"}}}}
