@@ -43,14 +43,35 @@ const struct cli_command command_user_add = {
     .run = user_add,
 };
 
+/* A service may rely on one, and it is not the leaver's own. */
+static int warn_of_sponsored_tokens(const char *name, struct error *err)
+{
+    AUTO_JSON cJSON *tokens = NULL;
+    const cJSON *token;
+
+    if (client_list(client_path("/tokens"), "tokens", &tokens, err) < 0)
+        return error_code(err);
+    cJSON_ArrayForEach(token, tokens) {
+        const char *sponsor = json_get_str(token, "sponsor");
+
+        if (sponsor && (strchr(name, '@') ? strcasecmp : strcmp)(sponsor, name) == 0 &&
+            !streq(json_get_str(token, "user"), sponsor))
+            output_warning(
+                "token %s of %s goes too, since it stems from %s", json_get_str(token, "name"),
+                json_get_str(token, "user") ?: json_get_str(token, "workspace_id"), sponsor);
+    }
+    return 0;
+}
+
 static int user_rm(const struct cli_args *args, struct error *err)
 {
     const char *name = args->operands[0];
-    AUTO_FREE char *what = str_format("all tokens, sessions and memberships of %s", name);
+    AUTO_FREE char *what =
+        str_format("all tokens, sessions, secrets, sandboxes and memberships of %s", name);
 
     if (!what)
         return error_oom(err);
-    if (scope_require_admin(err) < 0 ||
+    if (scope_require_admin(err) < 0 || warn_of_sponsored_tokens(name, err) < 0 ||
         destroy(args, DESTROY_ASK, what, client_path("/users/%s", name), err) < 0)
         return error_code(err);
     return 0;
@@ -61,7 +82,8 @@ const struct cli_command command_user_rm = {
     .operands = "NAME",
     .summary = "End all that a person has, and refuse their sign-in",
     .description = "Revokes their tokens and those that they made, ends their sessions and open "
-                   "streams, and takes their name out of every workspace's members and managers.",
+                   "streams, deletes their own secrets and sandboxes, and takes their name out of "
+                   "every workspace's members and managers.",
     .examples = "bulkhead user rm dev@example.com\n",
     .options = (const struct cli_option[]){ DESTROY_OPTIONS, { 0 } },
     .min_operands = 1,

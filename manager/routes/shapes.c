@@ -139,9 +139,11 @@ const struct openapi_shape openapi_shapes[] = {
       "workspace_id? name? role?:call|manage instances?:[string] user? expires_in?" },
     { "OwnToken", "It lasts 90d unless expires_in says otherwise.",
       "name? role?:call|manage expires_in?" },
-    { "Token", "The token itself is only in the reply to its creation.",
+    { "Token",
+      "The token itself is only in the reply to its creation. The sponsor is the person who made "
+      "it, directly or through other tokens, and whose removal revokes it.",
       "id name workspace_id? role:call|manage instances:[string] created_at:time token? "
-      "user? created_by? expired:boolean expires_at?:time last_used_at?:time "
+      "user? created_by? sponsor? expired:boolean expires_at?:time last_used_at?:time "
       "warnings?:[string]" },
     { "Caller", "The workspace is absent for the admin, and empty for one who manages several.",
       "name workspace_id?" },

@@ -73,6 +73,7 @@ static cJSON *token_to_json(const struct token *token)
               json_add_time(json, "created_at", token->created_at_ms) &&
               json_add_str(json, "user", token->principal.user) &&
               json_add_str(json, "created_by", token->maker) &&
+              json_add_str(json, "sponsor", token->sponsor) &&
               json_add_bool(json, "expired", principal_has_expired(&token->principal)) &&
               (!token->principal.expires_ms ||
                json_add_time(json, "expires_at", token->principal.expires_ms)) &&

@@ -226,6 +226,8 @@ def test_user_rm_ends_all_that_a_person_has(make_daemon, provider):
         wait_for(lambda: sessions() == 5, "the sessions to be stored")
         assert len(servers() - before) >= len(theirs)
         assert "user ls" in daemon.cli("user", "rm", "laever@example.com", check=False).stderr
+        warned = daemon.cli("user", "rm", "--dry-run", name.title()).stderr
+        assert warned.count("of acme goes too") == warned.count("warning") == 2
         daemon.cli("user", "rm", name)
     assert sessions() == 1
     wait_for(lambda: len(servers() - before) <= 1, "their processes to end, but for a spare")
