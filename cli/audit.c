@@ -56,6 +56,8 @@ static void describe_connection(const cJSON *record, struct buf *line)
         buf_addf(line, " (%s)", address);
     if (json_get(record, "port"))
         buf_addf(line, " port %" PRIu64, json_get_u64(record, "port", 0));
+    if (json_get_bool(record, "install"))
+        buf_addf(line, ", for the install");
     if (json_get(record, "reason"))
         buf_addf(line, ": %s", field(record, "reason"));
 }

@@ -70,9 +70,10 @@ static int df(const struct cli_args *args, struct error *err)
 const struct cli_command command_df = {
     .name = "df",
     .summary = "Show what takes up the disk",
-    .description = "Measures each workspace's files now, as du would. COPIES are the images of "
-                   "instances with own_files, and DISK is the workspace's total. The admin also "
-                   "sees the images, and the sum of the state and data directories.",
+    .description =
+        "Measures each workspace's files now, as du would. COPIES are the images of "
+        "instances with own_files, and DISK is the most that the workspace may use. The admin also "
+        "sees the images, and the sum of the state and data directories.",
     .examples = "bulkhead df\n"
                 "bulkhead df --workspace acme --instances\n",
     .options =
@@ -138,17 +139,24 @@ static int remove_listed(const struct cli_args *args, const char *workspace, con
 static int volume_rm(const struct cli_args *args, struct error *err)
 {
     AUTO_JSON cJSON *rows = NULL;
-    const char *workspace;
+    const char *workspace, *elsewhere = NULL;
     const cJSON *row;
 
     if (scope_workspace(args, &workspace, err) < 0)
         return error_code(err);
-    workspace = workspace ?: "default";
     if (client_list(filtered("volumes", workspace), "volumes", &rows, err) < 0)
         return error_code(err);
-    cJSON_ArrayForEach(row, rows)
-        if (streq(json_get_str(row, "name"), args->operands[0]))
+    workspace = workspace ?: "default";
+    cJSON_ArrayForEach(row, rows) {
+        if (!streq(json_get_str(row, "name"), args->operands[0]))
+            continue;
+        if (streq(json_get_str(row, "workspace_id"), workspace))
             return remove_listed(args, workspace, row, err);
+        elsewhere = json_get_str(row, "workspace_id");
+    }
+    if (elsewhere)
+        return error_say(err, ENOENT, "workspace %s has a volume %s; name it with --workspace",
+                         elsewhere, args->operands[0]);
     scope_check_known(workspace);
     return error_say(err, ENOENT, "workspace %s has no volume %s; `bulkhead volume ls` lists them",
                      workspace, args->operands[0]);

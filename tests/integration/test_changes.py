@@ -288,8 +288,8 @@ def test_the_last_three_images_are_kept_and_need_no_registry(make_daemon):
     instance = daemon.create(images.image_spec(registry.push("app", versions[1])))
     for version in versions[2:]:
         registry.push("app", version)
-        daemon.cli("update", instance.id)
-    daemon.cli("update", instance.id)
+        assert f"is now on {version.digest}" in daemon.cli("update", instance.id).stderr
+    assert f"stays on {version.digest}" in daemon.cli("update", instance.id).stderr
     registry.close()
 
     daemon.restart().cli("image", "prune")

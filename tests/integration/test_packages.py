@@ -268,6 +268,8 @@ def test_an_installs_denial_is_its_own_and_names_its_setting(pypi, make_daemon):
     marks = {line.get("host"): line.get("install")
              for line in map(json.loads, audit.read_text().splitlines())}
     assert (marks["pypi.test"], marks["cdn.example"], marks["api.example"]) == (True, True, None)
+    shown = daemon.cli("audit", "--type", "connection").stdout.splitlines()
+    assert all(("for the install" in line) != ("api.example" in line) for line in shown)
 
 
 @pytest.mark.parametrize("major", [18, 22])

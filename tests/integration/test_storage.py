@@ -87,6 +87,7 @@ def test_a_volume_goes_only_once_no_instance_names_it(daemon):
     daemon.api.delete("/workspaces/one/volumes/pkg.1", expect=400)
     daemon.api.delete("/workspaces/one/volumes/other", expect=404)
 
+    assert "name it with --workspace" in refusal(daemon, "volume", "rm", "notes")
     assert "Would delete volume notes" in daemon.cli(*remove, "--dry-run").stderr
     assert listed(daemon, "volume", "ls", "-w", "one")[0]["instances"] == []
     assert "Deleted volume notes of workspace one, with 2.0 MiB" in daemon.cli(*remove).stderr
