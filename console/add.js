@@ -37,9 +37,9 @@ function workspaceControl(me) {
 /**
  * Stores the secrets and creates the instance. If that is refused, they are deleted again.
  * @param {import("./entry.js").Entry} entry @param {ReturnType<typeof valueRow>[]} rows
- * @param {string} name @param {string} workspace @param {boolean} pin
+ * @param {string} name @param {string} workspace @param {object} chosen More fields of its spec.
  */
-async function create(entry, rows, name, workspace, pin) {
+async function create(entry, rows, name, workspace, chosen) {
     const suffix = Array.from(crypto.getRandomValues(new Uint8Array(3)), (byte) => byte.toString(16).padStart(2, "0")).join("");
     const id = `${name.toLowerCase().match(/[a-z0-9]+/g)?.join("-").slice(0, 40) ?? "server"}-${suffix}`;
     /** @type {Record<string, string>} */
@@ -55,7 +55,7 @@ async function create(entry, rows, name, workspace, pin) {
             stored.push(target);
             values[key] = `\${secret:${secretName}}`;
         }
-        const json_spec = { ...entry.spec, [entry.spec.url ? "headers" : "environment"]: values, ...(pin && { tools: { pin } }) };
+        const json_spec = { ...entry.spec, [entry.spec.url ? "headers" : "environment"]: values, ...chosen };
         await call("POST", "instances", { instance_id: id, name, workspace_id: workspace, json_spec });
     } catch (error) {
         // If only the answer was lost, it exists and needs them.
@@ -71,10 +71,15 @@ function entryCard(me, entry, alone) {
     const name = h("input", { value: entry.name, required: true });
     const [workspace, suggestions] = /** @type {HTMLInputElement[]} */ (workspaceControl(me));
     const pin = h("input", { type: "checkbox", checked: true });
+    const oauth = h("input", { type: "checkbox", checked: entry.spec.oauth === true });
     const rows = Object.entries(entry.values).map(([key, value]) => valueRow(key, value));
 
     const add = async () => {
-        const href = path`#/instances/${await create(entry, rows, name.value.trim(), workspace.value.trim(), pin.checked)}`;
+        const chosen = {
+            ...(pin.checked && { tools: Object.assign({}, entry.spec.tools, { pin: true }) }),
+            oauth: oauth.checked || undefined,
+        };
+        const href = path`#/instances/${await create(entry, rows, name.value.trim(), workspace.value.trim(), chosen)}`;
         toast(`Added ${name.value}`);
         if (alone && element.isConnected) location.assign(href);
         else fill(element, h("div", { class: "heading" }, h("h2", {}, h("a", { href }, name.value)), badge("added", "good")));
@@ -84,6 +89,7 @@ function entryCard(me, entry, alone) {
         entry.unused.length > 0 && h("p", { class: "notice" }, `Not used: ${entry.unused.join(", ")}.`),
         h("div", { class: "row" }, field("Name", name), field("Workspace", workspace), suggestions),
         rows.map((row) => row.element),
+        Boolean(entry.spec.url) && h("label", { class: "check" }, oauth, "It takes OAuth: each person connects their own account"),
         h("label", { class: "check" }, pin, "Pin its tools, so that one which changes waits for approval")));
     return element;
 }

@@ -8,7 +8,7 @@
  *     oauth?: boolean, updated_at?: string}} UserSecret
  * @typedef {Summary & {secrets: UserSecret[], lacks: string[], runs?: string, egress?: string, revision?: number,
  *     own_state?: string, own_error?: string}} Server
- * @typedef {{name: string, user?: string, admin: boolean, signed_in: boolean,
+ * @typedef {{id?: string, name: string, user?: string, admin: boolean, signed_in: boolean,
  *     workspaces: {id: string, role: string}[], servers: Server[]}} Me
  * @typedef {{command?: string | string[], args?: string[], url?: string, tools?: {pin?: boolean}}} Spec
  * @typedef {Summary & {image: string, package?: string, restarts: number, revision: number, json_spec: Spec,
@@ -16,7 +16,7 @@
  *     mcp?: {calls: number, sessions: number}}} Instance
  * @typedef {{time: string, type: string, outcome: string, token?: string, user?: string, method?: string,
  *     tool?: string, message?: string, duration_us?: number, host?: string, address?: string,
- *     port?: number}} AuditRecord
+ *     port?: number, reason?: string}} AuditRecord
  */
 
 const ROOT = new URL("..", import.meta.url);

@@ -10,6 +10,8 @@ const STRING = /"(?:\\.|[^"\\])*"/.source;
 const COMMENT = new RegExp(`(${STRING})|//.*|/\\*[^]*?\\*/`, "g");
 const LAST_COMMA = new RegExp(`(${STRING})|,(?=\\s*(?:[}\\]]|$))`, "g");
 const URL_KEYS = ["url", "serverUrl", "httpUrl"];
+/** Fields of a spec that restrain a server or ask for a person's own key. To drop one would open it wider. */
+const SPEC_FIELDS = ["egress", "access", "resources", "read_only", "per_user", "user_secrets"];
 const NEEDLESS_FLAGS = ["-i", "--interactive", "--rm", "--init", "--pull=always"];
 
 /** @param {unknown} value @returns {value is Record<string, unknown>} */
@@ -69,10 +71,18 @@ function readEntry(name, entry) {
     return { name, ...run, unused: [...unused, ...Object.keys(values).filter((key) => !(key in run.values)).map((key) => `env.${key}`)] };
 }
 
+/** @param {Entry} read @param {Record<string, unknown>} entry @returns {Entry} */
+function withOwnFields(read, entry) {
+    const own = read.unused.filter((key) => SPEC_FIELDS.includes(key) || (key === "tools" && isObject(entry.tools)) ||
+        (key === "oauth" && entry.oauth === true));
+    const spec = { ...read.spec, ...Object.fromEntries(own.map((key) => [key, entry[key]])) };
+    return { ...read, spec, unused: read.unused.filter((key) => !own.includes(key)) };
+}
+
 /** Finds the entries, under whichever keys a client keeps them. @param {unknown} value @returns {Entry[]} */
 function find(value, name = "") {
     if (!isObject(value)) return [];
-    if (["command", ...URL_KEYS].some((key) => value[key])) return [readEntry(name, value)];
+    if (["command", ...URL_KEYS].some((key) => value[key])) return [withOwnFields(readEntry(name, value), value)];
     return Object.entries(value).flatMap(([key, member]) => find(member, key));
 }
 

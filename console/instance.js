@@ -85,7 +85,7 @@ function networkTab(view) {
     followAudit(view, "type=connection&outcome=denied&since=7d", (records) => {
         const groups = Map.groupBy(records.reverse(), ({ host, address, port }) => [host ?? address, port].filter(Boolean).join(":"));
         const rows = [...groups].slice(0, 4 * ROWS_MAX).map(([place, tries]) =>
-            [h("code", {}, place), format.number(tries.length), time(tries[0].time)]);
+            [[h("code", {}, place), h("small", { class: "reason" }, tries[0].reason)], format.number(tries.length), time(tries[0].time)]);
         fill(list, rows.length > 0 ? table(["Destination", "Tries", "Last"], rows)
             : empty("Nothing was denied in the last week", "What the egress policy stops appears here."));
     });

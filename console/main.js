@@ -74,7 +74,8 @@ async function signOut() {
 async function enter() {
     const caller = (me = /** @type {import("./api.js").Me} */ (await get("me")));
     const home = h("a", { class: "brand", href: "#/" }, h("img", { src: "icon.svg", alt: "", width: "24", height: "24" }), "Bulkhead");
-    const bar = h("div", {}, home, nav, h("span", { class: "who" }, caller.name), button("Sign out", signOut, { class: "quiet" }));
+    const who = caller.name === caller.id ? `token ${caller.name}` : caller.name;
+    const bar = h("div", {}, home, nav, h("span", { class: "who" }, who), button("Sign out", signOut, { class: "quiet" }));
     fill(document.body, h("header", {}, bar), trouble, fill(main), toasts);
     await finishConnecting();
     await show();

@@ -49,8 +49,8 @@ function clientCard({ site }) {
     };
 }
 
-/** @param {(secret: string) => void} useToken */
-async function tokensCard(useToken) {
+/** @param {Context} context @param {(secret: string) => void} useToken */
+async function tokensCard({ me }, useToken) {
     const name = h("input", { required: true, maxlength: "64", placeholder: "Laptop", autocomplete: "off" });
     const life = select([["90d", "90 days"], ["7d", "7 days"], ["30d", "30 days"], ["365d", "A year"]]);
     const fresh = h("div", { class: "stack" }), list = h("div");
@@ -66,8 +66,11 @@ async function tokensCard(useToken) {
 
     /** @param {Token} token */
     async function revoke(token) {
-        if (!(await confirm(`Revoke ${token.name}?`, "A client that uses it is cut off at once.", "Revoke"))) return;
+        const inUse = token.id === me.id;
+        const text = `${inUse ? "You signed in with it, and will be signed out. " : ""}A client that uses it is cut off at once.`;
+        if (!(await confirm(`Revoke ${token.name}?`, text, "Revoke"))) return;
         await call("DELETE", path`me/tokens/${token.id}`);
+        if (inUse) return dispatchEvent(new Event("signed-out"));
         toast(`Revoked ${token.name}`);
         if (token.id === freshId) {
             fill(fresh);
@@ -163,7 +166,7 @@ function serverList(context, servers) {
         fill(list, found.slice(0, SERVERS_SHOWN).map((server) => serverCard(context, server)),
             more > 0 && h("p", { class: "muted" }, `Search to find the other ${format.count(more, "server")}.`),
             found.length === 0 && h("section", { class: "card" }, servers.length > 0 ? empty("No server matches", "Try another search.")
-                : empty("You have no servers yet", "They appear here once your admin adds you to a team that has some.")));
+                : empty("You have no servers yet", "They appear here once you are in a team that has some.")));
     }
 
     draw();
@@ -178,7 +181,7 @@ export async function personPage(context) {
     servers.sort((a, b) => rank(a) - rank(b) || a.name.localeCompare(b.name));
 
     const client = clientCard(context);
-    const tokens = ownsTokens(context) && (await tokensCard(client.useToken));
+    const tokens = ownsTokens(context) && (await tokensCard(context, client.useToken));
     return [
         h("h1", {}, "My servers"),
         h("div", { class: "columns" }, serverList(context, servers), h("div", { class: "stack" }, client.element, tokens)),

@@ -39,6 +39,19 @@ test("a person connects an account, keeps it through a refresh, and disconnects"
     assert.match(await ask(), /connect it at/);
 });
 
+test("a manager adds a hosted server that takes OAuth", async (page) => {
+    await site.api("PUT", "/workspaces/planning", { managers: ["user:planner@example.com"] });
+    await site.open(page, "/add", await site.token({ user: "planner@example.com", role: "manage" }));
+    await page.getByLabel("The entry from its README").fill(JSON.stringify({ Board: { url: `${scene.hosted}/planning/mcp` } }));
+    await press(page, "Continue");
+    await page.getByLabel("It takes OAuth").check();
+    await look(page, "add-hosted");
+    await press(page, "Add and start");
+    await page.getByRole("heading", { name: "Board", level: 1 }).waitFor();
+    await follow(page, "My servers");
+    await see(page, "It needs your account");
+});
+
 test("a refusal, a stranger's link and a broken remote connect nothing", async (page) => {
     await join(page, "refusing");
     await press(page, "Connect");

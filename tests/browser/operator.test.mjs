@@ -51,6 +51,7 @@ test("5,000 instances are a page at a time, with the failed ones first", async (
     await see(page, "1–50 of 5,000");
     assert.equal(await page.getByRole("row").count(), 51);
     assert.match(await page.getByRole("row").nth(1).innerText(), /server 4321\s+exited with 1/);
+    await look(page, "instances-many");
     await page.getByRole("button", { name: "Next" }).focus();
     await page.keyboard.type("  ");
     await see(page, "101–150 of 5,000");
@@ -85,7 +86,7 @@ test("calls in flight, the log and denied connections are live", async (page) =>
     await look(page, "network-empty");
 
     await sh(mcp, `busybox nc api.example ${site.outsidePort}`);
-    await row(page, "api.example").waitFor();
+    await row(page, "api.example", "egress").waitFor();
     await look(page, "network");
 
     await follow(page, "logs");
@@ -155,6 +156,19 @@ test("an instance is restarted, stopped, started and rolled back", async (page) 
     assert.equal((await read()).labels.version, "old");
 });
 
+test("a failed instance says why", async (page) => {
+    await site.api("PUT", "/workspaces/ailing/secrets/KEY", { value: "k-123456" });
+    await site.create("ailing", "ledger", { ...example, env_vars: ["KEY"] });
+    await site.api("POST", "/instances/ledger/stop");
+    await site.api("DELETE", "/workspaces/ailing/secrets/KEY");
+    await site.manage(page, "ailing", "/instances/ledger/logs");
+    await see(page.getByRole("banner"), /token \w+/);
+    await press(page, "Start");
+    await see(page.getByRole("alert"), "secret KEY is missing");
+    await page.getByText("failed", { exact: true }).waitFor();
+    await look(page, "instance-failed");
+});
+
 test("a server is added from its README, with its key kept as a secret", async (page) => {
     await site.manage(page, "fresh", "/add");
     const entry = { command: shell.command, args: shell.args, env: { API_KEY: "<YOUR_KEY>", REGION: "eu" }, autoApprove: [] };
@@ -171,13 +185,18 @@ test("a server is added from its README, with its key kept as a secret", async (
     assert.match((await sh(mcp, "echo $API_KEY $REGION")).result.content[0].text, /k-123456 eu/);
 });
 
-test("the entries for an image and for a hosted server become specs that the daemon takes", async (page) => {
+test("entries for an image, a hosted server and a personal key become specs that the daemon takes", async (page) => {
     await site.open(page, "/add");
     const url = "https://api.example/sse";
+    const own = {
+        environment: { KEY: "${user_secret:KEY}" },
+        fields: { egress: ["api.example:443"], tools: { deny: ["drop_*"] }, user_secrets: { KEY: { hosts: ["api.example"] } } },
+    };
     for (const [entry, spec] of [
         [{ type: "sse", url, headers: { "X-Team": "a" } }, { type: "remote", url, transport: "sse", headers: { "X-Team": "a" } }],
         [{ command: "docker", args: ["run", "-i", "-e", "A", "--env=B=x=y", "api.example/tool", "-v"], env: { A: "1" } },
             { type: "docker", image: "api.example/tool", cmd: ["-v"], environment: { A: "1", B: "x=y" } }],
+        [{ command: "sh", env: own.environment, ...own.fields }, { type: "command", command: "sh", args: [], environment: own.environment, ...own.fields }],
     ]) {
         await page.route("**/instances", (route) => route.abort());
         await paste(page, JSON.stringify({ mcp: { servers: { tool: entry } } }));

@@ -58,6 +58,11 @@ test("a person makes a token, copies their entry, and revokes the token", async 
     await row(page, "Laptop").waitFor({ state: "detached" });
     assert.equal((await site.send("GET", "/me", undefined, token)).status, 401);
     assert(!(await page.content()).includes(token));
+
+    await press(page, "Revoke Welcome");
+    await see(page.getByRole("dialog"), "will be signed out");
+    await confirm(page, "Revoke");
+    await see(page, "Your sign-in has ended");
 });
 
 test("a person gives a key, agrees to a change, and disconnects", async (page) => {
