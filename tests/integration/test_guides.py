@@ -1,13 +1,15 @@
-"""docs/guides.md, followed from top to bottom, with mocks of the npm registry and of the API."""
+"""The manual's guides, followed from top to bottom, with mocks of the npm registry and the API."""
 
 import json
 import re
 
+import pytest
 from harness import Api, McpClient, require_tool, run, wait_for
 from harness.apis import ApiMock, new_key
 from harness.host import SOURCE
 from harness.mirrors import NpmRegistry
 from harness.outside import PUBLIC
+from harness.provider import Provider
 
 PACKAGE = "@modelcontextprotocol/server-github"
 
@@ -32,14 +34,18 @@ for request in map(json.loads, sys.stdin):
 """
 
 
+def blocks(page, heading):
+    text = (SOURCE / "docs" / page).read_text()
+    return re.findall(r"(?ms)^```(\w*)\n(.*?)^```", text[text.index(heading):])
+
+
 class Reader:
     """Does what the page's blocks say, in order: saves each JSON one, and runs each other line."""
 
-    def __init__(self, daemon, directory):
+    def __init__(self, daemon, directory, page="guides.md", heading="# "):
         self.env = {"BULKHEAD_SOCKET": daemon.socket}
         self.directory = directory
-        page = (SOURCE / "docs/guides.md").read_text()
-        self.blocks = re.findall(r"(?ms)^```(\w*)\n(.*?)^```", page)
+        self.blocks = blocks(page, heading)
 
     def follow(self, *commands):
         """Goes on until it has run these commands of `bulkhead`, and returns what each printed."""
@@ -56,20 +62,49 @@ class Reader:
         return printed
 
 
-def test_the_guides_do_what_they_say(outside, authority, make_daemon, scratch):
+@pytest.fixture(scope="module")
+def world(outside, authority):
+    """A way to publish the package, the API, and the settings that lead a daemon to them."""
     def publish(version):
         npm.publish(PACKAGE, version, {"server": SERVER.replace("VERSION", version)}, bin="server")
-
-    def search():
-        return client.text("search_repositories", {})
 
     require_tool("npx")
     npm, api = NpmRegistry(), ApiMock(outside, authority, "api.github.com", port=443)
     mirror = f"http://npm.test:{outside.serve(PUBLIC, npm, name='npm.test').port}"
-    daemon = make_daemon(SSL_CERT_FILE=authority.path, BULKHEAD_NPM_REGISTRY=mirror)
+    publish("1.0.0")
+    return publish, api, {"SSL_CERT_FILE": authority.path, "BULKHEAD_NPM_REGISTRY": mirror}
+
+
+def test_a_team_is_added_with_their_own_keys_and_one_leaves(world, make_daemon, scratch):
+    _, api, settings = world
+    (scratch / "mcp.json").write_text(blocks("personal.md", "## Ask for a key")[0][1])
+    with Provider() as provider:
+        daemon = make_daemon(**settings, **provider.settings)
+        reader = Reader(daemon, scratch, "people.md", "## Add a team")
+        config = reader.follow("workspace set", "up", "config")[2]
+        url = json.loads(config)["mcpServers"]["bulkhead"]["url"]
+        dev = Api(daemon.port, provider.token("dev@example.com"))
+        server = dev.put("/me/secrets/github/GITHUB_TOKEN", {"value": api.key}, expect=200).json
+        assert server["secrets"][0]["hosts"] == ["api.github.com:443"]
+        client = McpClient(dev, url.removeprefix(daemon.url))
+        assert client.text("github__search_repositories", {}).endswith(" welcome")
+
+        personal = Api(daemon.port, reader.follow("token create", "token ls")[0].strip())
+        personal.get("/me", expect=200)
+        assert "dev@example.com" in reader.follow("user ls", "user rm --dry-run", "user rm")[0]
+        for caller in dev, personal:
+            caller.get("/me", expect=401)
+    assert reader.blocks == []
+
+
+def test_the_guides_do_what_they_say(world, make_daemon, scratch):
+    def search():
+        return client.text("search_repositories", {})
+
+    publish, api, settings = world
+    daemon = make_daemon(**settings)
     reader = Reader(daemon, scratch)
 
-    publish("1.0.0")
     (scratch / "token.txt").write_text(api.key + "\n")
     reader.follow("secret set")
     _, listed, tools, found, config = reader.follow("up", "ps", "tools", "call", "config")
