@@ -1,5 +1,5 @@
 /* What a backup holds. The database is copied at one instant, and decides the rest: only the
- * workspaces and instances that it knows have their files saved. */
+ * workspaces, instances and people's copies that it knows have their files saved. */
 #include "cli/backup/archiver.h"
 
 #include "base/clock.h"
@@ -27,12 +27,15 @@
 #define INSTANCE_ROWS                                       \
     "SELECT slot || '/' || key FROM instances, workspaces " \
     "WHERE workspaces.id = instances.workspace ORDER BY slot"
+#define COPY_ROWS                                        \
+    "SELECT slot || '/' || key FROM copies, workspaces " \
+    "WHERE workspaces.id = copies.home ORDER BY slot"
 
 struct save {
     const struct archiver_options *options;
     struct pack *pack;
     sqlite3 *db;
-    struct strv workspaces, instances;
+    struct strv workspaces, instances, copies;
 };
 
 static void save_done(struct save *save)
@@ -41,6 +44,7 @@ static void save_done(struct save *save)
     sqlite3_close(save->db);
     strv_done(&save->workspaces);
     strv_done(&save->instances);
+    strv_done(&save->copies);
 }
 
 static int database_failure(const struct save *save, struct error *err)
@@ -74,6 +78,16 @@ static int save_manifest(const struct save *save, struct error *err)
     return pack_bytes(save->pack, BACKUP_MANIFEST, text, strlen(text), err);
 }
 
+/* The database is migrated only by a daemon, so it may be from before there were any. */
+static int list_copies(struct save *save, struct error *err)
+{
+    AUTO_STRV struct strv tables = { 0 };
+
+    if (query(save, "SELECT name FROM sqlite_master WHERE name = 'copies'", &tables, err) < 0)
+        return error_code(err);
+    return tables.len > 0 ? query(save, COPY_ROWS, &save->copies, err) : 0;
+}
+
 /* A reader sees one instant of a database in WAL mode, and holds up no writer. */
 static int save_database(struct save *save, struct error *err)
 {
@@ -85,7 +99,7 @@ static int save_database(struct save *save, struct error *err)
         sqlite3_busy_timeout(save->db, BUSY_TIMEOUT_MS) != SQLITE_OK)
         return database_failure(save, err);
     if (query(save, "BEGIN;" WORKSPACE_ROWS " WHERE NOT removing", &save->workspaces, err) < 0 ||
-        query(save, INSTANCE_ROWS, &save->instances, err) < 0)
+        query(save, INSTANCE_ROWS, &save->instances, err) < 0 || list_copies(save, err) < 0)
         return error_code(err);
 
     unsigned char *image = sqlite3_serialize(save->db, "main", &size, 0);
@@ -109,9 +123,9 @@ static int save_keys(const struct save *save, struct error *err)
 }
 
 /* Keys are random and never come back, so these are the snapshot's instances or nobody's. */
-static int save_instance_files(const struct save *save, struct error *err)
+static int save_instance_files(const struct save *save, const struct strv *rows, struct error *err)
 {
-    STRV_FOREACH(instance, &save->instances) {
+    STRV_FOREACH(instance, rows) {
         AUTO_FREE char *path =
             str_format(BACKUP_STATE "/" FILES_SANDBOXES_DIR "/%s/upper", instance);
         if (!path)
@@ -184,7 +198,8 @@ int archiver_save(const struct archiver_options *options, struct error *err)
 
     if (pack_new(ARCHIVER_FD_ARCHIVE, &save.pack, err) < 0 || save_manifest(&save, err) < 0 ||
         save_database(&save, err) < 0 || save_keys(&save, err) < 0 ||
-        save_instance_files(&save, err) < 0 || save_volumes(&save, err) < 0 ||
+        save_instance_files(&save, &save.instances, err) < 0 ||
+        save_instance_files(&save, &save.copies, err) < 0 || save_volumes(&save, err) < 0 ||
         (!options->no_images && save_images(&save, err) < 0) ||
         pack_finish(save.pack, &files, &bytes, err) < 0)
         return error_code(err);

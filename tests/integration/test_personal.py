@@ -394,6 +394,26 @@ def test_awake_copies_count_towards_the_disk_total(team):
     assert "disk total" in wait_for(lambda: team.second.sees(instance).get("own_error"), "why")
 
 
+def test_a_whole_backup_has_their_secrets_and_files(outside, authority, make_daemon, scratch):
+    old = make_daemon(SSL_CERT_FILE=authority.path)
+    team = Team(old, outside, authority)
+    instance = team.asking(volumes=[{"name": "data", "target": "/data"}])
+    team.second.give(instance, new_key())
+    change(instance, egress="public")
+    team.connect(team.first, instance).sh("echo kept | tee ~/file > /data/file")
+    old.cli("backup", scratch / "backup")
+    old.stop()
+
+    new = instance.daemon = make_daemon(start=False, SSL_CERT_FILE=authority.path)
+    new.cli("restore", scratch / "backup")
+    new.start()
+    first, second = (Person(new, p.name, p.api.token) for p in (team.first, team.second))
+    theirs = first.own(instance)
+    assert ask(theirs, team.api) == "welcome"
+    assert theirs.sh("echo more >> ~/file; cat ~/file /data/file").stdout == "kept\nmore\nkept\n"
+    assert second.sees(instance)["secrets"][0]["state"] == "suspended"
+
+
 def test_a_failed_start_is_told_to_its_person_alone(team):
     script = 'echo "$KEY is no private"-word >&2; exit 3'
     instance = team.create({"type": "command", "command": "sh", "args": ["-c", script],
