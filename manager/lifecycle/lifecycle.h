@@ -160,7 +160,8 @@ uint64_t permit_count_room(struct manager *manager, const struct workspace *aske
 
 /* gate.c */
 /* New calls wait from now until gate_open(). `drained` runs, perhaps at once, when those in flight
- * have ended or SHUTDOWN_TIMEOUT has passed, unless the gate is opened first. */
+ * have ended, at its copies too, or SHUTDOWN_TIMEOUT has passed, unless the gate is opened first.
+ */
 void gate_close(struct instance *instance, void (*drained)(void *userdata), void *userdata);
 void gate_open(struct instance *instance);
 void gate_note_drained(struct instance *instance);

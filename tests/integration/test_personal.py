@@ -7,6 +7,7 @@ import json
 import os
 import re
 import sqlite3
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -308,6 +309,29 @@ def test_copies_sleep_stop_and_take_turns_under_the_running_grant(daemon, team):
         first.sh("true")
     daemon.cli("start", instance.id)
     assert first.sh("cat ~/file").stdout == "kept\n"
+
+
+@pytest.mark.parametrize("asks, order", [
+    (True, "restart"), (True, "stop"), (True, "change"), (False, "change"),
+])
+def test_an_order_waits_for_their_calls_in_flight(daemon, team, asks, order):
+    instance = team.asking() if asks else team.create(shell_spec(per_user=True))
+    theirs = team.connect(team.first, instance) if asks else team.first.own(instance)
+    before = birth(theirs)
+
+    with ThreadPoolExecutor() as pool:
+        call = pool.submit(theirs.sh, f"echo {team.id} has begun > ~/file; sleep 4; echo done")
+        wait_for(lambda: files_with(daemon, f"{team.id} has begun"), "the call to begin")
+        if order == "change":
+            change(instance, command="python3")
+        else:
+            daemon.cli(order, instance.id)
+        assert call.result().stdout == "done\n"
+
+    daemon.cli("start", instance.id)
+    if asks:
+        team.first.agree(instance)
+    assert birth(theirs) != before
 
 
 def test_secrets_files_and_suspension_outlast_a_restart(daemon, team):
