@@ -29,6 +29,7 @@ struct network_link {
     TAILQ_ENTRY(network_link) entry;
     struct network_workspace *workspace;
     int netns_fd;
+    uint32_t owner;
     uint32_t address;
     bool attached;
 
@@ -135,6 +136,7 @@ static void announce_link(const struct network_link *link)
         ports[i] = link->host_ports[i].port;
 
     struct msg update = start_link_update(link, UPDATE_SET_SANDBOX);
+    msg_put_u32(&update, link->owner);
     msg_put_str(&update, link->id);
     msg_put_strv(&update, &link->names);
     msg_put_str(&update, link->egress);
@@ -426,6 +428,7 @@ static int apply_grants(struct network_link *link, const struct network_grants *
 static int describe_link(struct network_link *link, const struct network_request *request)
 {
     link->netns_fd = request->netns_fd;
+    link->owner = request->owner;
     link->own_grants = request->own_grants;
     link->own_port = request->own_port;
 

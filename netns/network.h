@@ -35,6 +35,7 @@ struct network_grants {
 
 struct network_request {
     uint32_t workspace; /* its slot */
+    uint32_t owner;     /* that of the workspace whose limits it counts against */
     int netns_fd;       /* the sandbox's; borrowed, and must stay open until network_release() */
     const char *id;     /* names the sandbox in reports */
     const char *const *names; /* what siblings call it; ends in NULL; may be NULL */

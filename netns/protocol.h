@@ -7,8 +7,9 @@ enum gateway_update {
     /* fd of the relay's listener, fd of the name server */
     UPDATE_SERVE_WORKSPACE = 1,
     UPDATE_FORGET_WORKSPACE,
-    /* address, str id, strv names, str own policy ("" for none of its own), str granted policy,
-     * bytes of u16 host ports. For a known address, the id and the names stay. */
+    /* address, u32 slot of the workspace whose limits it counts against, str id, strv names,
+     * str own policy ("" for none of its own), str granted policy, bytes of u16 host ports.
+     * For a known address, that slot, the id and the names stay. */
     UPDATE_SET_SANDBOX,
     /* address, u32 host port, fd of a listener on the sandbox's loopback */
     UPDATE_SERVE_HOST_PORT,

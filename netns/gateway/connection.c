@@ -55,7 +55,7 @@ static void reset_socket(int *fd)
 
 static void free_connection(struct connection *connection, bool broken)
 {
-    struct tenant *tenant = connection->client->tenant;
+    const struct client *client = connection->client;
 
     dial_cancel(connection->dial);
     sni_wait_cancel(connection->sni_wait);
@@ -64,9 +64,9 @@ static void free_connection(struct connection *connection, bool broken)
     (broken ? reset_socket : fd_close)(&connection->inner_fd);
     (broken ? reset_socket : fd_close)(&connection->outer_fd);
 
-    tenant->roomy_count -= connection->roomy;
-    tenant->connection_count--;
-    tenant->gateway->connection_count--;
+    client->quota->roomy_count -= connection->roomy;
+    client->quota->connection_count--;
+    client->tenant->gateway->connection_count--;
     LIST_REMOVE(connection, entry);
     free((char *)connection->target.name);
     free(connection->sni);
@@ -195,15 +195,15 @@ static void add_fallbacks(const struct client *client, const struct egress_targe
 /* One workspace may not take more than half of what the others have left. */
 static bool has_room(struct client *client, const struct egress_target *target)
 {
-    const struct tenant *tenant = client->tenant;
-    const struct gateway *gateway = tenant->gateway;
+    const struct gateway *gateway = client->tenant->gateway;
     char reason[256];
 
-    if (tenant->connection_count >= gateway->options.connections_max)
+    if (client->quota->connection_count >= gateway->options.connections_max)
         snprintf(reason, sizeof(reason),
                  "the workspace has its %" PRIu64 " connections open (BULKHEAD_EGRESS_CONNECTIONS)",
                  gateway->options.connections_max);
-    else if (gateway->connection_count + tenant->connection_count >= gateway->connections_max)
+    else if (gateway->connection_count + client->quota->connection_count >=
+             gateway->connections_max)
         str_copy(reason, sizeof(reason),
                  "the gateway is short of file descriptors; raise the hard limit (LimitNOFILE=)");
     else
@@ -215,12 +215,12 @@ static bool has_room(struct client *client, const struct egress_target *target)
 
 static bool pay_for_dial(struct client *client, const struct egress_target *target)
 {
-    struct tenant *tenant = client->tenant;
-    const uint64_t dials = tenant->gateway->options.connections_max * DIALS_PER_CONNECTION;
+    const uint64_t dials = client->tenant->gateway->options.connections_max * DIALS_PER_CONNECTION;
     const uint64_t now_us = clock_now_ms() * 1000;
     char reason[256];
 
-    if (rate_admit(&tenant->dials_paid_until_us, now_us, DIAL_WINDOW_US / dials, DIAL_WINDOW_US))
+    if (rate_admit(&client->quota->dials_paid_until_us, now_us, DIAL_WINDOW_US / dials,
+                   DIAL_WINDOW_US))
         return true;
     snprintf(reason, sizeof(reason),
              "the workspace may open %" PRIu64 " connections a minute; reuse them, or raise "
@@ -344,14 +344,14 @@ static void open_connection(struct client *client, int *fd, const struct egress_
         .client = client,
         .target = *target,
         .to_host_port = to_host_port,
-        .roomy = tenant->roomy_count < ROOMY_CONNECTIONS_MAX,
+        .roomy = client->quota->roomy_count < ROOMY_CONNECTIONS_MAX,
         .inner_fd = take_fd(fd),
         .outer_fd = -1,
     };
     connection->target.name = take_ptr(name);
     LIST_INSERT_HEAD(&client->connections, connection, entry);
-    tenant->roomy_count += connection->roomy;
-    tenant->connection_count++;
+    client->quota->roomy_count += connection->roomy;
+    client->quota->connection_count++;
     tenant->gateway->connection_count++;
 
     request->port = target->port;

@@ -79,9 +79,9 @@ static void reply_empty(const struct dns_asker *asker, const struct dns_question
 static struct dns_query *start_query(const struct dns_asker *asker,
                                      const struct dns_question *question)
 {
-    struct tenant *tenant = asker->client->tenant;
+    struct quota *quota = asker->client->quota;
 
-    if (tenant->query_count >= QUERIES_MAX) {
+    if (quota->query_count >= QUERIES_MAX) {
         report_lookup(asker->client, OUTCOME_FAILED, question->name,
                       "the workspace has too many lookups under way");
         return NULL;
@@ -92,7 +92,7 @@ static struct dns_query *start_query(const struct dns_asker *asker,
         return NULL;
     *query = (struct dns_query){ .asker = *asker, .question = *question };
     LIST_INSERT_HEAD(&asker->client->queries, query, entry);
-    tenant->query_count++;
+    quota->query_count++;
     if (asker->stream)
         asker->stream->query = query;
     return query;
@@ -104,7 +104,7 @@ static bool detach_query(struct dns_query *query)
     if (!query->asker.client)
         return false;
     LIST_REMOVE(query, entry);
-    query->asker.client->tenant->query_count--;
+    query->asker.client->quota->query_count--;
     if (query->asker.stream)
         query->asker.stream->query = NULL;
     return !query->abandoned;
@@ -295,7 +295,7 @@ static void free_stream(struct dns_stream *stream)
         stream->query->asker.stream = NULL;
         stream->query->abandoned = true;
     }
-    stream->client->tenant->connection_count--;
+    stream->client->quota->connection_count--;
     stream->client->tenant->gateway->connection_count--;
     LIST_REMOVE(stream, entry);
     bufferevent_free(stream->socket);
@@ -352,7 +352,7 @@ void dns_serve_stream(struct client *client, int fd)
 
     stream->client = client;
     LIST_INSERT_HEAD(&client->streams, stream, entry);
-    client->tenant->connection_count++;
+    client->quota->connection_count++;
     gateway->connection_count++;
     bufferevent_setcb(stream->socket, on_stream_progress, on_stream_progress, on_stream_end,
                       stream);

@@ -34,6 +34,7 @@ struct gateway {
     bool failed; /* an update could not be carried out, so we must not go on */
     LIST_HEAD(, tenant) tenants;
     uint64_t tenants_made;
+    LIST_HEAD(, quota) quotas;
 
     struct msg_queue reports;
     struct event *report_room, *report_timer;
@@ -43,7 +44,7 @@ struct gateway {
     int spare_fd;
 };
 
-/* A workspace. */
+/* A network: a workspace's, or that of one person's sandbox. */
 struct tenant {
     LIST_ENTRY(tenant) entry;
     struct gateway *gateway;
@@ -52,6 +53,13 @@ struct tenant {
     struct event *relay_listener;
     struct event *dns_listener;
     LIST_HEAD(, client) clients;
+};
+
+/* What a workspace's sandboxes use together, in whichever networks they are. */
+struct quota {
+    LIST_ENTRY(quota) entry;
+    uint32_t slot;
+    size_t client_count;
 
     size_t connection_count; /* DNS over TCP included */
     size_t roomy_count;      /* of those, the ones whose buffers may grow */
@@ -63,6 +71,7 @@ struct tenant {
 struct client {
     LIST_ENTRY(client) entry;
     struct tenant *tenant;
+    struct quota *quota;
     uint32_t address;
     char *id;
     struct strv names;

@@ -92,12 +92,39 @@ static void free_listeners(struct client *client)
         free_listener(LIST_FIRST(&client->listeners));
 }
 
+static struct quota *hold_quota(struct gateway *gateway, uint32_t slot)
+{
+    struct quota *quota;
+
+    LIST_FOREACH(quota, &gateway->quotas, entry)
+        if (quota->slot == slot)
+            break;
+    if (!quota) {
+        quota = calloc(1, sizeof(*quota));
+        if (!quota)
+            return NULL;
+        quota->slot = slot;
+        LIST_INSERT_HEAD(&gateway->quotas, quota, entry);
+    }
+    quota->client_count++;
+    return quota;
+}
+
+static void release_quota(struct quota *quota)
+{
+    if (!quota || --quota->client_count > 0)
+        return;
+    LIST_REMOVE(quota, entry);
+    free(quota);
+}
+
 static void free_client(struct client *client)
 {
     report_flush(client);
     free_listeners(client);
     connection_drop_all(client);
     dns_drop_all(client);
+    release_quota(client->quota);
     leases_done(&client->leases);
     egress_done(&client->wish);
     egress_done(&client->grant);
@@ -199,6 +226,7 @@ static int set_sandbox(struct gateway *gateway, uint32_t slot, struct msg *updat
     size_t port_bytes;
 
     const uint32_t address = msg_get_u32(update);
+    const uint32_t owner = msg_get_u32(update);
     const char *id = msg_get_str(update);
     msg_get_strv(update, &names);
     const char *wish = msg_get_str(update);
@@ -221,7 +249,8 @@ static int set_sandbox(struct gateway *gateway, uint32_t slot, struct msg *updat
         client->broker_fd = -1;
         leases_init(&client->leases);
         LIST_INSERT_HEAD(&tenant->clients, client, entry);
-        if (str_set(&client->id, id) < 0 || add_names(client, &names) < 0)
+        client->quota = hold_quota(gateway, owner);
+        if (!client->quota || str_set(&client->id, id) < 0 || add_names(client, &names) < 0)
             return -ENOMEM;
     }
 

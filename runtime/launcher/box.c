@@ -418,6 +418,7 @@ static int attach_network(struct box *box, struct error *err)
     const struct sandbox_config *config = &box->plan->config;
     const struct network_request request = {
         .workspace = box->slot,
+        .owner = box->owner_slot,
         .netns_fd = box->namespaces.fds[BLANK_NET],
         .id = box->key,
         .names = config->names,

@@ -14,6 +14,7 @@ import pytest
 
 from harness import wait_for
 from harness.outside import OTHER_PUBLIC, PRIVATE, PUBLIC, Proxy, echo, greet
+from harness.people import Person
 from test_network import RESET, UNRESOLVED, python, wait_note
 
 HOLD = """
@@ -123,6 +124,23 @@ def test_connections_are_capped_for_each_workspace(daemon, outside, dial):
     greedy.delete()
     wait_for(lambda: not open_now, "the connections to end with their sandbox")
     assert dial(sibling, PUBLIC, server.port)[:3] == "GET"
+
+
+def test_each_person_draws_on_the_connections_of_the_workspace(daemon, outside, dial):
+    open_now = set()
+    server = outside.serve(PUBLIC, counting_echo(open_now))
+    people = [Person(daemon, name) for name in ("first", "second")]
+    daemon.api.put("/workspaces/team", {"members": [f"user:{p.name}" for p in people]}, expect=200)
+    instance = daemon.create(dial.spec(per_user=True), workspace="team")
+    first, second = (person.own(instance) for person in people)
+
+    assert python(first, HOLD, PUBLIC, server.port, 20) == "20"
+    assert python(second, HOLD, PUBLIC, server.port, 20) == "4"
+    assert dial(instance, PUBLIC, server.port) == RESET
+    daemon.cli("user", "rm", "first")
+    wait_for(lambda: len(open_now) == 4, "the connections to end with their sandbox")
+    assert python(second, HOLD, PUBLIC, server.port, 30) == "20"
+    instance.delete()
 
 
 def test_new_connections_are_paced_for_each_workspace(daemon, outside, dial):
