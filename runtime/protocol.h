@@ -58,7 +58,7 @@ enum notice_type {
     NOTICE_FRONT,        /* pid; fd: a trunk to it */
     NOTICE_WORKER,       /* workspace, slot, pid; fd: a trunk to it */
     NOTICE_WORKER_ENDED, /* workspace, error */
-    NOTICE_BROKER,       /* slot; fd: its reports */
+    NOTICE_BROKER,       /* slot, its owner's; fd: its reports */
 };
 
 /* A spawn carries the process's end of this many pipes, from stdin on. Then come the manager's

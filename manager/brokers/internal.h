@@ -13,5 +13,5 @@ struct brokers {
 };
 
 /* reports.c: takes the fd over. */
-void reports_follow(struct manager *manager, uint32_t slot, int fd);
+void reports_follow(struct manager *manager, uint32_t slot, uint32_t owner_slot, int fd);
 void reports_stop(struct brokers *brokers);

@@ -50,8 +50,8 @@ static void receive(void *userdata, struct msg *m)
     } else if (m->type == NOTICE_REPLY) {
         request_hear_reply(client, m);
     } else if (m->type == NOTICE_BROKER) {
-        uint32_t slot = msg_get_u32(m);
-        client->peer_hooks.broker(client->manager, slot, msg_get_fd(m));
+        uint32_t slot = msg_get_u32(m), owner_slot = msg_get_u32(m);
+        client->peer_hooks.broker(client->manager, slot, owner_slot, msg_get_fd(m));
     } else if (m->type == NOTICE_FRONT || m->type == NOTICE_WORKER ||
                m->type == NOTICE_WORKER_ENDED) {
         peer_hear(client, m);

@@ -190,7 +190,7 @@ struct sandbox_peer_hooks {
     void (*worker_ended)(struct manager *manager, const char *workspace, const struct error *why);
 
     /* This one is a socket that brings its reports, or -1. */
-    void (*broker)(struct manager *manager, uint32_t slot, int fd);
+    void (*broker)(struct manager *manager, uint32_t slot, uint32_t owner_slot, int fd);
 };
 
 struct sandbox_peer_hooks *sandbox_peer_hooks(struct manager *manager);

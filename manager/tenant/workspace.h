@@ -52,10 +52,11 @@ struct workspace {
     uint64_t
         stored_bytes;   /* of its specs, secrets and tokens, and those on their way to the disk */
     uint64_t mcp_bytes; /* of its sessions, cached lists and pins */
-    uint64_t history_bytes; /* of its instances' earlier specs, sealed */
-    uint64_t log_pace_us;   /* of its servers' logs, as base/rate.h keeps it */
-    size_t instance_count;  /* kept by the index */
-    size_t permits;         /* that its instances hold */
+    uint64_t history_bytes;  /* of its instances' earlier specs, sealed */
+    uint64_t log_pace_us;    /* of its servers' logs, as base/rate.h keeps it */
+    uint64_t broker_pace_us; /* belongs to brokers/reports.c */
+    size_t instance_count;   /* kept by the index */
+    size_t permits;          /* that its instances hold */
     uint64_t counters[METRICS_WORKSPACE_COUNTERS];
     struct metrics_cpu cpu;
     uint64_t trace_rate;               /* belongs to audit/traces.c */

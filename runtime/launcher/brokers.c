@@ -25,7 +25,7 @@ enum {
 struct broker_process {
     struct service service;
     LIST_ENTRY(broker_process) link;
-    uint32_t slot;
+    uint32_t slot, owner_slot;
     char name[32];
     struct cgroup cgroup;
     LIST_HEAD(, box_table) tables; /* none once it has been dismissed */
@@ -171,6 +171,7 @@ static void tell_manager(const struct broker_process *broker)
     struct msg m = { .type = NOTICE_BROKER };
 
     msg_put_u32(&m, broker->slot);
+    msg_put_u32(&m, broker->owner_slot);
     protocol_lend_fd(&m, broker->report_fds[0]);
     control_send(broker->service.launcher, &m);
 }
@@ -205,6 +206,7 @@ static int join_broker(struct box_table *table, struct error *err)
     *broker = (struct broker_process){
         .service = { .launcher = launcher, .child = CHILD_NONE },
         .slot = box->slot,
+        .owner_slot = box->owner_slot,
         .cgroup.fd = -1,
         .supply_fd = -1,
         .report_fds = { -1, -1 },

@@ -278,6 +278,19 @@ def test_what_needs_no_consent_restarts_nothing(daemon, team):
     assert ask(theirs, team.api) == ""
 
 
+def test_a_use_is_audited_though_the_secret_is_taken_back_at_once(daemon, team):
+    def uses():
+        lines = daemon.api.get(f"/audit?workspace={team.id}", expect=200).text.splitlines()
+        return [line for line in map(json.loads, lines) if line["type"] == "secret"]
+
+    instance = team.asking()
+    for count in range(1, 4):
+        assert ask(team.connect(team.first, instance), team.api) == "welcome"
+        team.first.take_back(instance)
+        wait_for(lambda: len(uses()) == count, "the use in the workspace's audit log")
+    assert not any("path" in use for use in uses())
+
+
 def test_a_server_that_stops_asking_gets_none_of_their_files(daemon, team):
     instance = team.asking()
     team.connect(team.first, instance).sh("echo beside-the-key > ~/file")
