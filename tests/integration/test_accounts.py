@@ -1,5 +1,6 @@
 """People's accounts at remote servers, with oidc-provider as the authorization server."""
 
+import contextlib
 import itertools
 import json
 import threading
@@ -9,7 +10,7 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 
 import pytest
 
-from harness import Api, free_port, wait_for
+from harness import Api, McpClient, McpError, free_port, wait_for
 from harness.hosted import Hosted
 from harness.outside import PRIVATE, PUBLIC, greet
 from harness.people import Person
@@ -173,6 +174,28 @@ def test_a_refused_token_is_renewed_and_an_ended_grant_asks_for_the_person(daemo
     assert team.state(team.first) == "suspended"
     team.connect(team.first, "two")
     assert team.whoami(team.first) == "two"
+
+
+def test_the_one_url_follows_an_account_from_connecting_to_its_end(team):
+    def ask():
+        with contextlib.suppress(McpError):
+            return json.dumps(client.call(name, {}))
+        return ""
+
+    team.create()
+    client, name = McpClient(team.first.api, "/mcp"), f"{team.instance.id}__whoami"
+    assert client.tools() == []
+    team.connect(team.first, "one")
+    team.connect(team.second, "two")
+    wait_for(lambda: client.tools() == [name], "the remote's tools")
+    assert McpClient(team.second.api, "/mcp").text(name, {}).startswith("two ")
+    assert '"one ' in ask()
+
+    team.connect(team.first, "three")
+    team.control(revoke="token")
+    wait_for(lambda: '"three ' in ask(), "a call with a new token")
+    team.control(revoke="grant")
+    wait_for(lambda: "connect it again at" in ask(), "the link to the console")
 
 
 def test_a_token_does_not_follow_the_url_elsewhere(daemon, team):
