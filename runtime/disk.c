@@ -158,7 +158,6 @@ int disk_watch_add(struct disk_watch *watch, const struct disk_subject *subject,
         return error_say(err, E2BIG, "too many volumes to watch; use fewer, or shorter names");
     row->init = subject->init;
     row->slot = subject->slot;
-    row->apart = subject->apart;
     row->limit_bytes = subject->limit_bytes;
     row->total_bytes = subject->total_bytes;
     row->generation++;
@@ -177,6 +176,22 @@ void disk_watch_total(struct disk_watch *watch, int handle, uint64_t total_bytes
 {
     if (handle >= 0)
         watch->table->rows[handle].total_bytes = total_bytes;
+}
+
+void disk_watch_set_owner(struct disk_watch *watch, uint32_t slot, uint32_t owner_slot)
+{
+    struct disk_table *table = watch->table;
+
+    if (slot >= DISK_SLOTS)
+        return;
+    table->owners[slot] = slot == owner_slot ? 0 : owner_slot + 1;
+    if (slot != owner_slot && slot >= table->owners_end)
+        table->owners_end = slot + 1;
+}
+
+bool disk_watch_next_owned(const struct disk_watch *watch, uint32_t owner_slot, uint32_t *slot)
+{
+    return disk_table_next_owned(watch->table, owner_slot, slot);
 }
 
 struct disk_report disk_watch_report(const struct disk_watch *watch, int handle)

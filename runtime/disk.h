@@ -25,8 +25,7 @@ struct disk_subject {
     const char *directory;      /* below state_fd: everything that it can write but volumes */
     const char *const *volumes; /* below data_fd; a copy of its image counts as one */
     size_t volume_count;
-    uint32_t slot; /* its workspace */
-    bool apart;    /* its files are not in that one's directories, and count only while it runs */
+    uint32_t slot;        /* its workspace */
     uint64_t total_bytes; /* for all the files of that; 0 for none */
 };
 
@@ -62,6 +61,12 @@ MUST_USE int disk_watch_add(struct disk_watch *watch, const struct disk_subject 
 void disk_watch_limit(struct disk_watch *watch, int handle, uint64_t limit_bytes);
 void disk_watch_total(struct disk_watch *watch, int handle, uint64_t total_bytes);
 struct disk_report disk_watch_report(const struct disk_watch *watch, int handle);
+
+/* Has the files of a person's slot count towards a workspace's total, awake or not. With the slot
+ * as its own owner, they no longer do. */
+void disk_watch_set_owner(struct disk_watch *watch, uint32_t slot, uint32_t owner_slot);
+/* Raises *slot, if need be, to the first that has this owner. Returns false if there is none. */
+bool disk_watch_next_owned(const struct disk_watch *watch, uint32_t owner_slot, uint32_t *slot);
 
 /* Call this before reaping init, so that its pid cannot be someone else's. Ignores -1. */
 void disk_watch_remove(struct disk_watch *watch, int handle);

@@ -26,6 +26,7 @@ struct disk_measure {
     const char *next_path;
     DIR *stack[DEPTH_MAX];
     size_t depth;
+    bool extended;
 };
 
 /* The sandbox's own /proc, which lists its processes and no others. NULL if the sandbox has ended,
@@ -159,7 +160,7 @@ static int advance_open_files(struct disk_measure *m)
 static int descend(struct disk_measure *m, int dir_fd, const char *path)
 {
     if (m->depth == DEPTH_MAX)
-        return m->request.as_du ? 0 : -ELOOP;
+        return m->request.as_du || m->extended ? 0 : -ELOOP;
 
     DIR *dir = open_stream(dir_fd, path);
     if (!dir)
@@ -210,6 +211,12 @@ int disk_measure_step(struct disk_measure *m, uint64_t *ret_bytes)
             return r;
     }
     return 1;
+}
+
+void disk_measure_extend(struct disk_measure *m, const char paths[DISK_PATHS_BYTES])
+{
+    m->next_path = memcpy(m->request.paths, paths, DISK_PATHS_BYTES);
+    m->extended = true;
 }
 
 uint64_t disk_measure_unlinked_bytes(const struct disk_measure *m)

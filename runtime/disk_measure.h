@@ -29,7 +29,11 @@ void disk_measure_free(struct disk_measure *measure);
  * limit. -ELOOP if the tree is too deep; any other error is ours and worth another try. */
 int disk_measure_step(struct disk_measure *measure, uint64_t *ret_bytes);
 
-/* The part of that which is in open files that have no name. */
+/* After an end within the limit, goes on with more paths, in the form of a request's. What lies too
+ * deep in those is passed over. */
+void disk_measure_extend(struct disk_measure *measure, const char paths[DISK_PATHS_BYTES]);
+
+/* The part of the bytes that is in open files that have no name. */
 uint64_t disk_measure_unlinked_bytes(const struct disk_measure *measure);
 
 /* How many bytes the sandbox's processes have ever sent towards a disk. Unlike a measurement this

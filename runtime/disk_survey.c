@@ -51,6 +51,7 @@ static DIR *open_listing(const struct walk *walk, const char *path)
 static int visit(struct walk *walk, const char *path, unsigned levels, bool by_slot,
                  struct error *err)
 {
+    const struct dirent *entry = NULL;
     uint64_t below = 0;
     struct stat st;
 
@@ -61,11 +62,11 @@ static int visit(struct walk *walk, const char *path, unsigned levels, bool by_s
     buf_addf(&walk->records, "%" PRIu64 " %s", (uint64_t)st.st_blocks * S_BLKSIZE + below, path);
     buf_add_char(&walk->records, '\0');
 
-    AUTO_CLOSEDIR DIR *dir = levels > 0 ? open_listing(walk, path) : NULL;
-    for (const struct dirent *entry; dir && (entry = dir_next(dir));) {
-        if (by_slot && walk->slots->len > 0 && !strv_contains(walk->slots, entry->d_name))
-            continue;
-        AUTO_FREE char *child = str_format("%s/%s", path, entry->d_name);
+    const bool chosen = by_slot && walk->slots->len > 0;
+    AUTO_CLOSEDIR DIR *dir = levels > 0 && !chosen ? open_listing(walk, path) : NULL;
+    for (size_t i = 0; chosen ? i < walk->slots->len : dir && (entry = dir_next(dir)); i++) {
+        AUTO_FREE char *child =
+            str_format("%s/%s", path, chosen ? walk->slots->items[i] : entry->d_name);
         if ((child ? visit(walk, child, levels - 1, false, err) : error_oom(err)) < 0)
             return error_code(err);
     }

@@ -32,13 +32,13 @@ struct subject {
     uint32_t generation; /* 0 while the row is free */
     pid_t init;
     uint32_t slot;
-    bool apart;
     uint64_t limit_bytes;
     struct subject *workspace; /* of a sandbox, if that has a total */
     uint32_t members;          /* of a workspace; 0 while it is free */
     bool stopped;
 
     struct disk_measure *measure; /* in progress */
+    uint32_t next_owned;          /* the slot that a workspace's has got to */
     bool in_round;
     uint64_t cost_us;
 
@@ -152,7 +152,6 @@ static void follow_table(struct watcher *w)
         follow_total(w, s, 0);
         *s = (struct subject){ .init = row->init,
                                .slot = row->slot,
-                               .apart = row->apart,
                                .limit_bytes = row->limit_bytes };
         atomic_thread_fence(memory_order_acquire);
         if (generation % 2 == 1 && row->generation == generation)
@@ -187,13 +186,13 @@ static void answer_members(struct watcher *w, const struct subject *workspace,
 }
 
 /* What a walk of the workspace's directories misses. */
-static uint64_t members_unseen_bytes(const struct watcher *w, const struct subject *workspace)
+static uint64_t members_unlinked_bytes(const struct watcher *w, const struct subject *workspace)
 {
     uint64_t bytes = 0;
 
     for (const struct subject *s = w->subjects; s < w->subjects + w->count; s++)
         if (s->workspace == workspace && is_watched(s))
-            bytes += s->apart ? s->used_bytes : s->unlinked_bytes;
+            bytes += s->unlinked_bytes;
     return bytes;
 }
 
@@ -268,13 +267,31 @@ static void guard_floor(struct watcher *w, uint64_t now_us)
         stop_largest_writer(w);
 }
 
+static void list_slot(uint32_t slot, char *paths)
+{
+    paths += strlen(files_instance_path(slot, NULL, paths)) + 1;
+    paths += strlen(files_volume_path(slot, NULL, paths)) + 1;
+    files_copy_path(slot, NULL, paths);
+}
+
+/* Goes on with the next person's files, if there is one. A tree of theirs that is too deep stops
+ * their own sandbox alone, since the workspace's managers could not remove it. */
+static bool extend_measure(const struct watcher *w, struct subject *workspace)
+{
+    char paths[DISK_PATHS_BYTES] = "";
+
+    if (!disk_table_next_owned(w->table, workspace->slot, &workspace->next_owned))
+        return false;
+    list_slot(workspace->next_owned++, paths);
+    disk_measure_extend(workspace->measure, paths);
+    return true;
+}
+
 /* Returns false if the sandbox's row has passed to another. */
 static bool list_paths(const struct watcher *w, const struct subject *s, char *paths)
 {
     if (s->members > 0) {
-        paths += strlen(files_instance_path(s->slot, NULL, paths)) + 1;
-        paths += strlen(files_volume_path(s->slot, NULL, paths)) + 1;
-        files_copy_path(s->slot, NULL, paths);
+        list_slot(s->slot, paths);
         return true;
     }
     memcpy(paths, w->table->paths[s - w->subjects], DISK_PATHS_BYTES);
@@ -290,6 +307,7 @@ static void start_measure(struct watcher *w, struct subject *s, bool in_round)
     if (!list_paths(w, s, request.paths) || !(s->measure = disk_measure_new(w->config, &request)))
         return;
     w->measuring++;
+    s->next_owned = 0;
     s->in_round = in_round;
     s->lost_at_measure = w->lost_bytes;
     s->cost_us = clock_now_us() - start_us;
@@ -338,10 +356,10 @@ static void continue_measure(struct watcher *w, struct subject *s)
     s->cost_us += now_us - start_us;
     if (s->in_round)
         w->round_at_us = now_us + s->cost_us * ROUND_REST_FACTOR;
-    if (r > 0)
+    if (r > 0 || (r == 0 && s->members > 0 && bytes <= s->limit_bytes && extend_measure(w, s)))
         return;
     if (s->members > 0 && r == 0)
-        bytes += members_unseen_bytes(w, s);
+        bytes += members_unlinked_bytes(w, s);
     s->unlinked_bytes = disk_measure_unlinked_bytes(s->measure);
     end_measure(w, s);
 

@@ -32,6 +32,7 @@ enum request_type {
     REQUEST_SYNC,         /* request: answered once all before it is done */
     REQUEST_SURVEY,       /* request, slots as for disk_survey(); the reply has its fd */
     REQUEST_ARCHIVE,      /* request, slot, restoring; fds: see runtime/archiver.h */
+    REQUEST_OWNER,        /* slot of a person's sandbox, that of the workspace that pays for it */
     REQUEST_TYPE_END,
 };
 

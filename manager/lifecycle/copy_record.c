@@ -6,6 +6,7 @@
 #include "manager/lifecycle/copies.h"
 #include "manager/lifecycle/lifecycle.h"
 #include "manager/lifecycle/record.h"
+#include "manager/sandbox/sandbox.h"
 #include "manager/tenant/secrets_internal.h"
 #include "manager/tenant/workspace.h"
 
@@ -125,6 +126,7 @@ static int on_row(const struct store_row *row, void *arg, struct error *err)
                   "the secrets of %s are lost, and must be given again: %s", user, err->text);
     if (lifecycle_create_copy(parent, user, home, key, &copy, err) < 0)
         return error_code(err);
+    sandbox_tell_owner(loading->manager, home->slot, parent->workspace->slot);
     return decode(json, copy, err);
 }
 

@@ -3,7 +3,7 @@
 #include "base/fd.h"
 #include "base/str.h"
 #include "base/units.h"
-#include "manager/instance/instance.h"
+#include "manager/instance/copy.h"
 #include "manager/tenant/workspace.h"
 #include "runtime/files.h"
 #include "runtime/image/catalog.h"
@@ -31,6 +31,7 @@ void usage_done(struct usage *usage)
     map_each(&usage->instances, free_sizes, NULL);
     map_done(&usage->workspaces);
     map_done(&usage->instances);
+    map_done(&usage->copies);
     map_done(&usage->users_by_volume);
     cJSON_Delete(usage->users);
     cJSON_Delete(usage->volumes);
@@ -106,16 +107,23 @@ static int add_record(struct usage *usage, char *record)
     const char *top = strsep(&name, "/");
     char *second = strsep(&name, "/");
     const struct workspace *workspace = NULL;
+    const struct instance *instance = NULL;
     const char *key = streq(top, FILES_SANDBOXES_DIR) ? name : NULL;
     struct error ignored;
     uint64_t slot;
 
     if (second && streq(top, FILES_LOGS_DIR)) {
-        const struct instance *instance =
-            instance_find_key(usage->manager, key = strsep(&second, "."));
-        workspace = instance ? instance->workspace : NULL;
+        instance = instance_find_key(usage->manager, key = strsep(&second, "."));
     } else if (second && parse_uint(second, 0, UINT32_MAX, &slot, &ignored) == 0) {
         workspace = workspace_find_slot(usage->manager, (uint32_t)slot);
+        instance = map_get(&usage->copies, MAP_KEY(slot));
+    }
+    if (instance)
+        workspace = instance->workspace;
+    /* All that a copy has is its parent's, and its volumes are not the workspace's. */
+    if (instance && instance->parent) {
+        key = instance->parent->key;
+        name = NULL;
     }
 
     usage->total_bytes += bytes;
@@ -148,6 +156,9 @@ int usage_read(struct usage *usage, int survey_fd, struct error *err)
 
     for (struct instance *i = NULL; (i = instance_next(usage->manager, i));)
         if (map_get(&usage->workspaces, MAP_KEY(i->workspace->slot)) && note_instance(usage, i) < 0)
+            return error_oom(err);
+    for (struct instance *copy = NULL; (copy = copy_next(usage->manager, NULL, copy));)
+        if (map_put(&usage->copies, MAP_KEY(instance_home(copy)->slot), copy) < 0)
             return error_oom(err);
     for (char *record = text, *next; record < text + length; record = next) {
         next = record + strlen(record) + 1;

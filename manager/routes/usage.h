@@ -25,6 +25,7 @@ struct usage {
 
     /* Private. */
     struct map workspaces, instances; /* by slot and by key, to arrays of USAGE_KINDS sizes */
+    struct map copies;                /* by the slot of their home */
     cJSON *users;
     struct map users_by_volume;
 };

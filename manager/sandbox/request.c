@@ -189,6 +189,15 @@ int sandbox_limit_workspace(struct manager *manager, uint32_t slot,
     return submit(manager->sandboxes, &m, done, userdata, ret_request, err);
 }
 
+void sandbox_tell_owner(struct manager *manager, uint32_t slot, uint32_t owner_slot)
+{
+    struct msg m = { .type = REQUEST_OWNER };
+
+    msg_put_u32(&m, slot);
+    msg_put_u32(&m, owner_slot);
+    client_tell(manager->sandboxes, &m);
+}
+
 int sandbox_grant_workspace(struct manager *manager, uint32_t slot,
                             const struct network_grants *grants, sandbox_done_fn *done,
                             void *userdata, struct sandbox_request **ret_request, struct error *err)

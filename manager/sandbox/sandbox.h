@@ -270,7 +270,12 @@ MUST_USE int sandbox_archive(struct manager *manager, const struct sandbox_archi
                              sandbox_done_fn *done, void *userdata,
                              struct sandbox_request **ret_request, struct error *err);
 
-/* Has files measured, as by disk_survey(). `result` is its fd, which the callee owns. */
+/* Has the files in a person's slot count as that workspace's, until the slot's are deleted. A
+ * launch does this too. */
+void sandbox_tell_owner(struct manager *manager, uint32_t slot, uint32_t owner_slot);
+
+/* Has files measured, as by disk_survey(), with those of the slots that these own. `result` is its
+ * fd, which the callee owns. */
 struct strv;
 MUST_USE int sandbox_survey(struct manager *manager, const struct strv *slots,
                             sandbox_done_fn *done, void *userdata,

@@ -405,9 +405,9 @@ static int watch_disk(struct box *box, struct error *err)
         .volumes = (const char *const *)volumes.items,
         .volume_count = volumes.len,
         .slot = box->owner_slot,
-        .apart = box->slot != box->owner_slot,
         .total_bytes = box->workspace_limits.disk_bytes,
     };
+    disk_watch_set_owner(box->launcher->disk, box->slot, box->owner_slot);
     int handle = disk_watch_add(box->launcher->disk, &subject, err);
     box->disk_handle = handle < 0 ? -1 : handle;
     return handle;

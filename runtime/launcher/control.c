@@ -6,6 +6,7 @@
 #include "base/log.h"
 #include "base/str.h"
 #include "netns/enter.h"
+#include "runtime/disk.h"
 
 #include <signal.h>
 #include <sys/socket.h>
@@ -170,9 +171,19 @@ static void handle_delete(struct launcher *launcher, struct msg *m)
 
     if (refuse_malformed(launcher, request, m))
         return;
-    if (kind == DELETE_WORKSPACE)
+    if (kind == DELETE_WORKSPACE) {
         peers_dismiss_worker(launcher, slot);
+        disk_watch_set_owner(launcher->disk, slot, slot);
+    }
     trash_delete(launcher, request, kind, slot, name);
+}
+
+static void handle_owner(struct launcher *launcher, struct msg *m)
+{
+    uint32_t slot = msg_get_u32(m), owner_slot = msg_get_u32(m);
+
+    if (msg_end(m) == 0)
+        disk_watch_set_owner(launcher->disk, slot, owner_slot);
 }
 
 static void handle_limit(struct launcher *launcher, struct msg *m)
@@ -288,6 +299,7 @@ static void receive(void *userdata, struct msg *m)
         [REQUEST_SYNC] = handle_sync,
         [REQUEST_SURVEY] = survey_start,
         [REQUEST_ARCHIVE] = archiver_start,
+        [REQUEST_OWNER] = handle_owner,
     };
     struct launcher *launcher = userdata;
 

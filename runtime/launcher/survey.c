@@ -2,6 +2,7 @@
 #include "runtime/launcher/state.h"
 
 #include "base/fd.h"
+#include "base/units.h"
 #include "runtime/disk_survey.h"
 
 #include <sys/resource.h>
@@ -29,6 +30,21 @@ static int run(void *userdata, struct msg *output, struct error *err)
     if (fd >= 0)
         msg_put_fd(output, fd);
     return fd;
+}
+
+static int add_owned_slots(const struct launcher *launcher, struct strv *slots, struct error *err)
+{
+    for (size_t i = 0, count = slots->len; i < count; i++) {
+        uint64_t owner;
+
+        if (parse_uint(slots->items[i], 0, UINT32_MAX, &owner, err) < 0)
+            return error_code(err);
+        for (uint32_t slot = 0; disk_watch_next_owned(launcher->disk, (uint32_t)owner, &slot);
+             slot++)
+            if (strv_addf(slots, "%u", slot) < 0)
+                return error_oom(err);
+    }
+    return 0;
 }
 
 static void survey_free(struct survey *survey)
@@ -60,7 +76,8 @@ void survey_start(struct launcher *launcher, struct msg *request)
     *survey = (struct survey){ .launcher = launcher, .request = id };
     LIST_INSERT_HEAD(&launcher->surveys, survey, link);
     msg_get_strv(request, &survey->slots);
-    if (msg_end(request) < 0 || job_start(&launcher->jobs, launcher->base, &spec, &err) < 0)
+    if (msg_end(request) < 0 || add_owned_slots(launcher, &survey->slots, &err) < 0 ||
+        job_start(&launcher->jobs, launcher->base, &spec, &err) < 0)
         on_done(survey, NULL, &err);
 }
 

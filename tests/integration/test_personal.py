@@ -431,6 +431,43 @@ def test_awake_copies_count_towards_the_disk_total(team):
     assert "disk total" in wait_for(lambda: team.second.sees(instance).get("own_error"), "why")
 
 
+def test_sleeping_copies_count_towards_the_disk_total_and_df(daemon, team):
+    def usage():
+        found = daemon.api.get(f"/storage?workspace={team.id}", expect=200).json
+        [row], [own] = found["workspaces"], found["instances"]
+        assert own["files_bytes"] == row["files_bytes"] and own["logs_bytes"] > 0
+        return row["files_bytes"] >> 20
+
+    team.grant(disk="12m")
+    instance = team.asking(volumes=[{"name": "data", "target": "/data"}])
+    fill = "echo hello >/proc/$PPID/fd/2; head -c 4M /dev/zero | tee ~/file > /data/file"
+    team.connect(team.first, instance).sh(fill)
+    daemon.restart()
+    assert team.first.sees(instance)["own_state"] == "sleeping" and usage() == 8
+    assert daemon.api.get("/volumes", expect=200).json["volumes"] == []
+
+    with pytest.raises(McpError):
+        team.connect(team.second, instance).sh(f"{fill}; sleep 50")
+    assert "disk total" in wait_for(lambda: team.second.sees(instance).get("own_error"), "why")
+
+    team.first.take_back(instance)
+    wait_for(lambda: len(homes(daemon)) == 1, "their files to go")
+    wait_for(lambda: team.second.sees(instance)["own_state"] == "sleeping", "it to be left alone")
+    team.second.own(instance).sh(f"{fill}; sleep 1")
+    assert usage() == 8
+
+
+def test_a_tree_that_is_too_deep_stops_only_its_person(team):
+    team.grant(disk="64m")
+    instance = team.create(shell_spec(per_user=True))
+    with pytest.raises(McpError):
+        team.first.own(instance).sh(f"mkdir -p ~/{'d/' * 140}; sleep 50")
+    assert "too deeply" in wait_for(lambda: team.first.sees(instance).get("own_error"), "why")
+    team.grant(disk="65m")  # a new total is measured at once
+    team.second.own(instance).sh("sleep 1")
+    assert instance.status() == "running"
+
+
 def test_a_whole_backup_has_their_secrets_and_files(outside, authority, make_daemon, scratch):
     old = make_daemon(SSL_CERT_FILE=authority.path)
     team = Team(old, outside, authority)
