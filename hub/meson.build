@@ -14,7 +14,7 @@ hub_lib = static_library('hub_parts', files(
 ), dependencies: worker_dep)
 hub_dep = declare_dependency(link_with: hub_lib, dependencies: worker_dep)
 
-executable('hub', 'main.c', dependencies: [hub_dep, confine_dep], install: true,
+executable('hub', 'main.c', dependencies: [hub_dep, worker_program_dep], install: true,
   install_dir: libexec_dir)
 
 test_deps += hub_dep

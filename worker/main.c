@@ -1,47 +1,28 @@
-/* A worker's process. The launcher starts it in its workspace's cgroup, under an id that owns no
- * file, as runtime/supply.h says. It has no log: its exit status is all that it can say. */
 #include "worker/worker.h"
 
-#include "base/channel.h"
-#include "base/loop.h"
-#include "confine/confine.h"
-#include "runtime/supply.h"
 #include "seccomp-profiles/profiles.h"
+#include "worker/program.h"
 
-#include <signal.h>
-
-struct program {
-    struct event_base *base;
-    struct worker *worker;
-    bool failed;
-};
-
-static void on_supply(void *arg, struct msg *m)
+static void *start(struct event_base *base)
 {
-    struct program *p = arg;
+    return worker_new(base);
+}
 
-    if (m)
-        p->failed |= (m->type == SUPPLY_MANAGER ? worker_join_manager
-                                                : worker_join_front)(p->worker, msg_get_fd(m)) < 0;
-    if (!m || p->failed)
-        event_base_loopbreak(p->base);
+static int join(void *worker, bool manager, int fd)
+{
+    return manager ? worker_join_manager(worker, fd) : worker_join_front(worker, fd);
+}
+
+static bool stop(void *worker)
+{
+    bool ok = !worker_has_failed(worker);
+
+    worker_free(worker);
+    return ok;
 }
 
 int main(void)
 {
-    struct program p = { .base = loop_new() };
-    struct channel *supply = NULL;
-    struct error err;
-
-    signal(SIGPIPE, SIG_IGN);
-    if (!p.base || channel_new(p.base, SUPPLY_FD, on_supply, &p, &supply, &err) < 0 ||
-        confine_without_files(&seccomp_profile_worker, &err) < 0)
-        return WORKER_EXIT_UNCONFINED;
-
-    bool ok = (p.worker = worker_new(p.base)) && event_base_dispatch(p.base) == 0 && !p.failed &&
-              !worker_has_failed(p.worker);
-    channel_free(supply);
-    worker_free(p.worker);
-    event_base_free(p.base);
-    return ok ? EXIT_SUCCESS : EXIT_FAILURE;
+    return worker_program_run(
+        &(struct worker_program){ &seccomp_profile_worker, start, join, stop });
 }

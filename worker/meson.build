@@ -51,8 +51,9 @@ worker_lib = static_library('worker_parts', files(
   'worker.c',
 ), dependencies: worker_deps)
 worker_dep = declare_dependency(link_with: worker_lib, dependencies: worker_deps)
+worker_program_dep = declare_dependency(sources: files('program.c'), dependencies: confine_dep)
 
-executable('worker', 'main.c', dependencies: [worker_dep, confine_dep], install: true,
+executable('worker', 'main.c', dependencies: [worker_dep, worker_program_dep], install: true,
   install_dir: libexec_dir)
 
 test_deps += worker_dep
