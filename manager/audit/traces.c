@@ -9,10 +9,8 @@
 #include "manager/audit/otlp.h"
 #include "manager/core/manager.h"
 #include "manager/core/thread.h"
+#include "manager/core/web.h"
 #include "manager/tenant/workspace.h"
-
-#include <curl/curl.h>
-#include <stdatomic.h>
 
 enum {
     SEND_EVERY_MS = 1000,
@@ -36,22 +34,21 @@ struct traces {
 
     /* The thread's, while it is sending. */
     struct thread_job job;
-    CURL *curl;
+    struct web_client client;
     struct curl_slist *headers;
     struct buf request;
     uint64_t calls_sent;
     CURLcode result;
-    char why[CURL_ERROR_SIZE];
 };
 
 static void run(UNUSED struct thread_job *job, void *userdata)
 {
     struct traces *t = userdata;
 
-    t->why[0] = '\0';
-    t->result = curl_easy_setopt(t->curl, CURLOPT_POSTFIELDSIZE, (long)t->request.len)
-                    ?: curl_easy_setopt(t->curl, CURLOPT_POSTFIELDS, t->request.data)
-                    ?: curl_easy_perform(t->curl);
+    t->client.why[0] = '\0';
+    t->result = curl_easy_setopt(t->client.curl, CURLOPT_POSTFIELDSIZE, (long)t->request.len)
+                    ?: curl_easy_setopt(t->client.curl, CURLOPT_POSTFIELDS, t->request.data)
+                    ?: curl_easy_perform(t->client.curl);
 }
 
 static void finish(UNUSED struct thread_job *job, UNUSED bool abandoned, void *userdata)
@@ -60,7 +57,7 @@ static void finish(UNUSED struct thread_job *job, UNUSED bool abandoned, void *u
 
     if (t->result != CURLE_OK && !t->failing)
         log_warn("spans are being dropped: the collector: %s",
-                 *t->why ? t->why : curl_easy_strerror(t->result));
+                 web_client_explain(&t->client, t->result));
     t->failing = t->result != CURLE_OK;
     metrics_add(t->manager, t->failing ? METRICS_TRACES_DROPPED : METRICS_TRACES_SENT,
                 t->calls_sent);
@@ -185,15 +182,8 @@ static size_t discard(UNUSED char *data, size_t size, size_t count, UNUSED void 
     return size * count;
 }
 
-static int on_progress(void *traces, UNUSED curl_off_t a, UNUSED curl_off_t b, UNUSED curl_off_t c,
-                       UNUSED curl_off_t d)
-{
-    return ((struct traces *)traces)->stopping;
-}
-
 static int prepare_client(struct traces *t, const struct settings *s, struct error *err)
 {
-    const char *authorities = s->otel_certificate ?: getenv("SSL_CERT_FILE");
     const char *base = s->otel_endpoint ?: "/";
     AUTO_FREE char *url =
         s->otel_traces_endpoint
@@ -208,20 +198,10 @@ static int prepare_client(struct traces *t, const struct settings *s, struct err
         if (add_header(t, pairs.items[i], pairs.items[i + 1], err) < 0)
             return error_code(err);
 
-    CURL *curl = t->curl = curl_easy_init();
-    if (!url || !curl || curl_easy_setopt(curl, CURLOPT_URL, url) ||
-        curl_easy_setopt(curl, CURLOPT_PROTOCOLS_STR, "http,https") ||
-        curl_easy_setopt(curl, CURLOPT_HTTPHEADER, t->headers) ||
-        curl_easy_setopt(curl, CURLOPT_ERRORBUFFER, t->why) ||
-        curl_easy_setopt(curl, CURLOPT_FAILONERROR, 1L) ||
-        curl_easy_setopt(curl, CURLOPT_NOSIGNAL, 1L) ||
-        curl_easy_setopt(curl, CURLOPT_TIMEOUT_MS, (long)TIMEOUT_MS) ||
-        curl_easy_setopt(curl, CURLOPT_USERAGENT, "bulkhead") ||
-        curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, discard) ||
-        curl_easy_setopt(curl, CURLOPT_XFERINFOFUNCTION, on_progress) ||
-        curl_easy_setopt(curl, CURLOPT_XFERINFODATA, t) ||
-        curl_easy_setopt(curl, CURLOPT_NOPROGRESS, 0L) ||
-        (!str_empty(authorities) && curl_easy_setopt(curl, CURLOPT_CAINFO, authorities)))
+    if (!url || !web_client_init(&t->client, TIMEOUT_MS, s->otel_certificate, &t->stopping) ||
+        curl_easy_setopt(t->client.curl, CURLOPT_URL, url) ||
+        curl_easy_setopt(t->client.curl, CURLOPT_HTTPHEADER, t->headers) ||
+        curl_easy_setopt(t->client.curl, CURLOPT_WRITEFUNCTION, discard))
         return error_oom(err);
     return 0;
 }
@@ -234,8 +214,7 @@ static int prepare(struct traces *t, const struct settings *s, struct error *err
         return error_say(err, EINVAL,
                          "OTEL_EXPORTER_OTLP_PROTOCOL must be http/protobuf, which collectors take "
                          "on port 4318");
-    if (curl_global_init(CURL_GLOBAL_DEFAULT) ||
-        !(t->timer = evtimer_new(t->manager->base, on_due, t)))
+    if (!(t->timer = evtimer_new(t->manager->base, on_due, t)))
         return error_oom(err);
     if (read_sampler(t, s, err) < 0 || describe_resource(t, s, err) < 0 ||
         prepare_client(t, s, err) < 0)
@@ -271,11 +250,11 @@ void traces_stop(struct manager *manager)
     thread_free(t->thread);
     t->stopping = false;
     if (t->calls > 0 && !t->failing &&
-        curl_easy_setopt(t->curl, CURLOPT_TIMEOUT_MS, (long)LAST_WORDS_MS) == CURLE_OK) {
+        curl_easy_setopt(t->client.curl, CURLOPT_TIMEOUT_MS, (long)LAST_WORDS_MS) == CURLE_OK) {
         take_batch(t);
         run(&t->job, t);
     }
-    curl_easy_cleanup(t->curl);
+    web_client_done(&t->client);
     curl_slist_free_all(t->headers);
     event_drop(&t->timer);
     buf_done(&t->resource);

@@ -8,9 +8,11 @@ manager_sources += files(
   'schema.c',
   'store.c',
   'thread.c',
+  'web.c',
 )
 manager_deps += [
   dependency('hiredis'),
+  dependency('libcurl'),
   dependency('libevent_openssl'),
   dependency('libpq'),
   dependency('libssl'),

@@ -12,6 +12,9 @@
 #include "manager/core/manager.h"
 #include "manager/routes/internal.h"
 #include "manager/tenant/provider.h"
+#include "manager/workers/key.h"
+
+#include <nettle/memops.h>
 
 #define COOKIE_VERIFIER "bulkhead-verifier"
 #define COOKIE_REFRESH "bulkhead-refresh"
@@ -71,6 +74,27 @@ static bool set_cookie(const struct api_request *req, const char *name, const ch
     return cookie_set(req->http, req->manager->settings.public_url, name, value);
 }
 
+/* That cookie begins with our signature, so that a stranger has nothing sent to the provider. */
+static bool set_refresh_token(const struct api_request *req, const char *token)
+{
+    char signature[SIGNATURE_DIGITS + 1];
+
+    workers_sign(req->manager, "/refresh", token, signature);
+    AUTO_WIPE char *value = str_format("%s%s", signature, token);
+    return value && set_cookie(req, COOKIE_REFRESH, value);
+}
+
+/* Points into `value`, or is NULL. */
+static const char *get_refresh_token(const struct api_request *req, char value[COOKIE_VALUE_SIZE])
+{
+    char signature[SIGNATURE_DIGITS + 1];
+
+    if (!get_cookie(req, COOKIE_REFRESH, value) || strlen(value) <= SIGNATURE_DIGITS)
+        return NULL;
+    workers_sign(req->manager, "/refresh", value + SIGNATURE_DIGITS, signature);
+    return memeql_sec(value, signature, SIGNATURE_DIGITS) ? value + SIGNATURE_DIGITS : NULL;
+}
+
 /* With the proof, a front has checked the Origin. Returns false once it has answered. */
 static bool check_proof(struct api_request *req)
 {
@@ -103,7 +127,7 @@ static void reply_session(struct api_request *req, const char *secret, const cha
                            strlen(secret ?: ""), COOKIE_VALUE_SIZE);
         return;
     }
-    if (!set_cookie(req, COOKIE_REFRESH, refresh_token))
+    if (!refresh_token || !set_refresh_token(req, refresh_token))
         set_cookie(req, COOKIE_REFRESH, NULL);
     reply(req, "message", secret ? "signed in" : "signed out");
 }
@@ -185,6 +209,11 @@ static void handle_begin(struct api_request *req)
         reply(req, "url", buf_str(&url));
 }
 
+static bool is_renewal(const struct api_request *req)
+{
+    return str_ends_with(req->route->path, "/refresh");
+}
+
 static void on_granted(const cJSON *tokens, const struct error *err, void *arg)
 {
     struct api_request *req = arg;
@@ -195,21 +224,28 @@ static void on_granted(const cJSON *tokens, const struct error *err, void *arg)
         return;
     }
     /* A provider need not rotate its refresh token. */
-    bool keep =
-        str_ends_with(req->route->path, "/refresh") && get_cookie(req, COOKIE_REFRESH, earlier);
+    const char *kept = is_renewal(req) ? get_refresh_token(req, earlier) : NULL;
     reply_session(req, json_get_str(tokens, "access_token"),
-                  json_get_str(tokens, "refresh_token")
-                      ?: keep ? earlier
-                              : NULL);
+                  json_get_str(tokens, "refresh_token") ?: kept);
+}
+
+static void on_browser_gone(void *request)
+{
+    const struct api_request *req = provider_cancel_grant(request);
+
+    http_abort(req->http);
 }
 
 static void ask_provider(struct api_request *req, struct buf *form)
 {
+    struct token_request *request;
     struct error err;
 
     add_audience(form, &req->manager->settings);
-    if (provider_grant(req->manager, form, on_granted, req, &err) < 0)
+    if (provider_grant(req->manager, form, is_renewal(req), on_granted, req, &request, &err) < 0)
         reply_failure(req, &err);
+    else
+        http_watch(req->http, on_browser_gone, NULL, request);
 }
 
 static void handle_code(struct api_request *req)
@@ -239,10 +275,11 @@ static void handle_code(struct api_request *req)
 
 static void handle_refresh(struct api_request *req)
 {
-    char token[COOKIE_VALUE_SIZE];
+    char cookie[COOKIE_VALUE_SIZE];
+    const char *token = get_refresh_token(req, cookie);
     CLEANUP(buf_wipe) struct buf form = { 0 };
 
-    if (!get_cookie(req, COOKIE_REFRESH, token)) {
+    if (!token) {
         api_reply_error(req, 403, "sign_in_failed", "there is no sign-in to renew");
         return;
     }

@@ -10,5 +10,4 @@ manager_sources += files(
   'token.c',
   'workspace.c',
 )
-manager_deps += dependency('libcurl')
 unit_tests += 'fernet'

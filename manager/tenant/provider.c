@@ -8,10 +8,10 @@
 #include "manager/core/manager.h"
 #include "manager/core/store.h"
 #include "manager/core/thread.h"
+#include "manager/core/web.h"
 #include "manager/peers/fronts.h"
 
-#include <curl/curl.h>
-#include <stdatomic.h>
+#include <sys/queue.h>
 
 enum {
     REPLY_MAX_BYTES = 256 * 1024,
@@ -19,24 +19,37 @@ enum {
     REFRESH_MS = 10 * 60 * 1000,
     RETRY_MS = 30000,
     WANTED_EVERY_MS = 5000, /* any stranger can name a key that is not known */
-    GRANTS_MAX = 64,        /* and can ask for one of these */
+    CLERKS = 8,
+    TURN_WITHIN_MS = 20000,
 };
 
-/* A request to the token endpoint. */
+/* A request to the token endpoint. Only the provider can tell a stranger's code from a real one, so
+ * none is turned away: each waits its turn for as long as its client keeps a connection, and the
+ * fronts bound those. Renewals have a queue of their own, and every other turn. */
 struct token_request {
     struct thread_job job; /* first, so that the two have one address */
-    char *url;
-    struct buf form, login;
-    provider_granted_fn *done;
+    struct provider *provider;
+    bool renewal, waiting;
+    uint64_t deadline_ms;
+    TAILQ_ENTRY(token_request) link;
+    provider_granted_fn *done; /* NULL once it is cancelled */
     void *arg;
 
+    char *url;
+    struct buf form;
     cJSON *tokens;
     struct error failure;
 };
 
+/* A thread that makes one such request at a time. */
+struct clerk {
+    struct thread *thread;
+    struct web_client client;
+};
+
 struct provider {
     struct manager *manager;
-    struct thread *thread, *grant_thread;
+    struct thread *thread;
     struct event *timer;
     char *keys;           /* the JWK set that the fronts have */
     cJSON *configuration; /* as it was last fetched, or NULL */
@@ -45,8 +58,13 @@ struct provider {
     bool wanted; /* since the fetch began, so what it brings may be too old */
     atomic_bool stopping;
 
+    struct clerk clerks[CLERKS];
+    TAILQ_HEAD(, token_request) queues[2]; /* by `renewal` */
+    bool renewals_turn;
+
     /* The thread's, while it is fetching. */
     struct thread_job job;
+    struct web_client client;
     struct buf fetched;
     cJSON *fetched_configuration;
     struct error failure;
@@ -62,53 +80,25 @@ static size_t on_data(char *data, UNUSED size_t size, size_t len, void *arg)
     return body->failed ? 0 : len;
 }
 
-static int on_progress(void *provider, UNUSED curl_off_t a, UNUSED curl_off_t b,
-                       UNUSED curl_off_t c, UNUSED curl_off_t d)
-{
-    return ((struct provider *)provider)->stopping;
-}
-
-DEFINE_CLEANUP(CURL *, curl_easy_cleanup)
-
-/* A POST's refusal is read too, since it says why. */
-static bool set_form(CURL *curl, const struct token_request *post)
-{
-    return !curl_easy_setopt(curl, CURLOPT_FAILONERROR, 0L) &&
-           !curl_easy_setopt(curl, CURLOPT_POSTFIELDS, buf_str(&post->form)) &&
-           (post->login.len == 0 ||
-            !curl_easy_setopt(curl, CURLOPT_USERPWD, buf_str(&post->login)));
-}
-
-/* Leaves the text in `body`. Without `post` it is a GET. No redirect is followed. */
-static int fetch_json(struct provider *provider, const char *url, const struct token_request *post,
+/* Leaves the text in `body`. Without a form it is a GET. */
+static int fetch_json(struct web_client *client, const char *url, const struct buf *form,
                       struct buf *body, cJSON **ret, struct error *err)
 {
-    CLEANUP(curl_easy_cleanupp) CURL *curl = curl_easy_init();
-    const char *authorities = getenv("SSL_CERT_FILE");
-    char why[CURL_ERROR_SIZE] = "";
+    CURL *curl = client->curl;
 
     if (settings_check_provider_url(url, err) < 0)
         return error_wrap(err, "%.200s", url);
     buf_reset(body);
-    if (!curl || curl_easy_setopt(curl, CURLOPT_URL, url) ||
-        curl_easy_setopt(curl, CURLOPT_ERRORBUFFER, why) ||
-        curl_easy_setopt(curl, CURLOPT_FAILONERROR, 1L) ||
-        curl_easy_setopt(curl, CURLOPT_NOSIGNAL, 1L) ||
-        curl_easy_setopt(curl, CURLOPT_TIMEOUT_MS, (long)TIMEOUT_MS) ||
-        curl_easy_setopt(curl, CURLOPT_USERAGENT, "bulkhead") ||
+    if (curl_easy_setopt(curl, CURLOPT_URL, url) ||
         curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, on_data) ||
         curl_easy_setopt(curl, CURLOPT_WRITEDATA, body) ||
-        curl_easy_setopt(curl, CURLOPT_XFERINFOFUNCTION, on_progress) ||
-        curl_easy_setopt(curl, CURLOPT_XFERINFODATA, provider) ||
-        curl_easy_setopt(curl, CURLOPT_NOPROGRESS, 0L) ||
-        (str_after(url, "http:") && curl_easy_setopt(curl, CURLOPT_PROXY, "")) ||
-        (!str_empty(authorities) && curl_easy_setopt(curl, CURLOPT_CAINFO, authorities)) ||
-        (post && !set_form(curl, post)))
+        curl_easy_setopt(curl, CURLOPT_PROXY, str_after(url, "http:") ? "" : NULL) ||
+        (form && curl_easy_setopt(curl, CURLOPT_POSTFIELDS, buf_str(form))))
         return error_oom(err);
 
     CURLcode code = curl_easy_perform(curl);
     if (code != CURLE_OK)
-        return error_say(err, EIO, "%.200s: %s", url, *why ? why : curl_easy_strerror(code));
+        return error_say(err, EIO, "%.200s: %s", url, web_client_explain(client, code));
     if (json_parse(buf_str(body), body->len, JSON_DEFAULT_DEPTH, ret, err) < 0)
         return error_wrap(err, "%.200s", url);
     return 0;
@@ -124,7 +114,7 @@ static int fetch_keys(struct provider *provider, struct error *err)
 
     if (!url)
         return error_oom(err);
-    if (fetch_json(provider, url, NULL, &provider->fetched, &configuration, err) < 0)
+    if (fetch_json(&provider->client, url, NULL, &provider->fetched, &configuration, err) < 0)
         return error_code(err);
     const char *named = json_get_str(configuration, "issuer");
     const char *keys_url = json_get_str(configuration, "jwks_uri");
@@ -134,7 +124,7 @@ static int fetch_keys(struct provider *provider, struct error *err)
                          named ?: "");
     if (!keys_url || (str_after(issuer, "https:") && !str_after(keys_url, "https:")))
         return error_say(err, EINVAL, "%s names no https URL as jwks_uri", url);
-    if (fetch_json(provider, keys_url, NULL, &provider->fetched, &set, err) < 0)
+    if (fetch_json(&provider->client, keys_url, NULL, &provider->fetched, &set, err) < 0)
         return error_code(err);
     provider->fetched_configuration = take_ptr(configuration);
     return cJSON_IsArray(json_get(set, "keys"))
@@ -253,20 +243,21 @@ int provider_find_sign_in_page(struct manager *manager, const char **ret_url, st
 
 static void token_request_free(struct token_request *request)
 {
+    if (request->waiting)
+        TAILQ_REMOVE(&request->provider->queues[request->renewal], request, link);
     free(request->url);
     buf_wipe(&request->form);
-    buf_wipe(&request->login);
     cJSON_Delete(request->tokens);
     free(request);
 }
 DEFINE_CLEANUP(struct token_request *, token_request_free)
 
-static int fetch_tokens(struct provider *provider, struct token_request *request, struct error *err)
+static int fetch_tokens(struct clerk *clerk, struct token_request *request, struct error *err)
 {
     CLEANUP(buf_wipe) struct buf body = { 0 };
     AUTO_JSON cJSON *reply = NULL;
 
-    if (fetch_json(provider, request->url, request, &body, &reply, err) < 0)
+    if (fetch_json(&clerk->client, request->url, &request->form, &body, &reply, err) < 0)
         return error_wrap(err, "ask the provider");
     if (!json_get_str(reply, "access_token"))
         return error_say(err, EACCES, "the provider refused: %.200s",
@@ -275,52 +266,129 @@ static int fetch_tokens(struct provider *provider, struct token_request *request
     return 0;
 }
 
-static void run_grants(struct thread_job *job, void *provider)
+static void run_grant(struct thread_job *job, void *clerk)
 {
-    for (; job; job = job->next) {
-        struct token_request *request = (struct token_request *)job;
-        struct error err;
+    struct token_request *request = (struct token_request *)job;
+    struct error err;
 
-        if (fetch_tokens(provider, request, &err) < 0)
-            request->failure = err;
+    if (fetch_tokens(clerk, request, &err) < 0)
+        request->failure = err;
+}
+
+static void conclude(struct token_request *request)
+{
+    if (request->done)
+        request->done(request->tokens, &request->failure, request->arg);
+    token_request_free(request);
+}
+
+static void hand_out(struct provider *provider)
+{
+    for (size_t i = 0; i < CLERKS; i++) {
+        struct token_request *request =
+            TAILQ_FIRST(&provider->queues[provider->renewals_turn])
+                ?: TAILQ_FIRST(&provider->queues[!provider->renewals_turn]);
+
+        if (!request || thread_submit(provider->clerks[i].thread, &request->job) < 0)
+            continue;
+        TAILQ_REMOVE(&provider->queues[request->renewal], request, link);
+        request->waiting = false;
+        provider->renewals_turn = !request->renewal;
     }
 }
 
-static void finish_grant(struct thread_job *job, bool abandoned, UNUSED void *provider)
+/* Fails the requests whose turn has not come in time, or drops them all while it stops. */
+static void prune(struct provider *provider)
 {
-    CLEANUP(token_request_freep) struct token_request *request = (struct token_request *)job;
+    struct token_request *request, *next;
 
-    if (!abandoned)
-        request->done(request->tokens, &request->failure, request->arg);
+    for (size_t i = 0; i < ARRAY_LEN(provider->queues); i++) {
+        TAILQ_FOREACH_SAFE(request, &provider->queues[i], link, next) {
+            if (provider->stopping)
+                request->done = NULL;
+            else if (clock_now_ms() < request->deadline_ms)
+                break;
+            error_say(&request->failure, EAGAIN,
+                      "too many sign-ins are under way; try again in a moment");
+            conclude(request);
+        }
+    }
 }
 
-int provider_grant(struct manager *manager, const struct buf *form, provider_granted_fn *done,
-                   void *arg, struct error *err)
+static void finish_grant(struct thread_job *job, bool abandoned, UNUSED void *clerk)
+{
+    struct token_request *request = (struct token_request *)job;
+    struct provider *provider = request->provider;
+
+    if (abandoned) {
+        token_request_free(request);
+        return;
+    }
+    conclude(request);
+    prune(provider);
+    hand_out(provider);
+}
+
+int provider_grant(struct manager *manager, const struct buf *form, bool renewal,
+                   provider_granted_fn *done, void *arg, struct token_request **ret_request,
+                   struct error *err)
 {
     const struct settings *settings = &manager->settings;
-    CLEANUP(token_request_freep) struct token_request *request = calloc(1, sizeof *request);
+    CLEANUP(token_request_freep) struct token_request *request = NULL;
     const char *url = NULL;
 
     if (find_endpoint(manager, "token_endpoint", &url, err) < 0)
         return error_code(err);
-    if (!request || !(request->url = str_format("%s", url)))
+    if (!(request = malloc(sizeof *request)))
         return error_oom(err);
-    request->done = done;
-    request->arg = arg;
+    *request = (struct token_request){
+        .provider = manager->provider,
+        .renewal = renewal,
+        .deadline_ms = clock_now_ms() + TURN_WITHIN_MS,
+        .done = done,
+        .arg = arg,
+        .url = str_format("%s", url),
+    };
     buf_add(&request->form, form->data, form->len);
-    if (settings->oidc_client_secret) {
-        url_encode(&request->login, settings->oidc_client_id);
-        buf_add_char(&request->login, ':');
-        url_encode(&request->login, settings->oidc_client_secret);
-    } else {
+    if (!settings->oidc_client_secret)
         url_add_parameter(&request->form, "client_id", settings->oidc_client_id);
-    }
-    if (form->failed || request->form.failed || request->login.failed)
+    if (!request->url || form->failed || request->form.failed)
         return error_oom(err);
-    if (thread_submit(manager->provider->grant_thread, &request->job) < 0)
-        return error_say(err, EAGAIN, "too many sign-ins are under way; try again in a moment");
-    request = NULL;
+
+    request->waiting = true;
+    TAILQ_INSERT_TAIL(&manager->provider->queues[renewal], request, link);
+    *ret_request = take_ptr(request);
+    hand_out(manager->provider);
     return 0;
+}
+
+void *provider_cancel_grant(struct token_request *request)
+{
+    void *arg = request->arg;
+
+    request->done = NULL;
+    if (request->waiting)
+        token_request_free(request);
+    return arg;
+}
+
+static int start_clerk(struct provider *provider, struct clerk *clerk, struct error *err)
+{
+    const struct settings *settings = &provider->manager->settings;
+    const struct thread_config config = { "sign-in", run_grant, finish_grant, clerk,
+                                          .max_jobs = 1 };
+    CLEANUP(buf_wipe) struct buf login = { 0 };
+
+    url_encode(&login, settings->oidc_client_id);
+    buf_add_char(&login, ':');
+    url_encode(&login, settings->oidc_client_secret ?: "");
+    /* A refusal is read too, since it says why. */
+    if (login.failed || !web_client_init(&clerk->client, TIMEOUT_MS, NULL, &provider->stopping) ||
+        curl_easy_setopt(clerk->client.curl, CURLOPT_FAILONERROR, 0L) ||
+        (settings->oidc_client_secret &&
+         curl_easy_setopt(clerk->client.curl, CURLOPT_USERPWD, buf_str(&login))))
+        return error_oom(err);
+    return thread_new(provider->manager->base, &config, &clerk->thread, err);
 }
 
 static int load_row(const struct store_row *row, void *arg, struct error *err)
@@ -339,9 +407,7 @@ int provider_start(struct manager *manager, struct error *err)
 
     struct provider *provider = manager->provider = calloc(1, sizeof *provider);
     const struct thread_config config = { "provider", run, finish, provider, .max_jobs = 1 };
-    const struct thread_config grants = { "sign-in", run_grants, finish_grant, provider,
-                                          GRANTS_MAX };
-    if (!provider || curl_global_init(CURL_GLOBAL_DEFAULT) ||
+    if (!provider || !web_client_init(&provider->client, TIMEOUT_MS, NULL, &provider->stopping) ||
         !(provider->timer = evtimer_new(manager->base, on_timer, provider)))
         return error_oom(err);
     provider->manager = manager;
@@ -349,10 +415,13 @@ int provider_start(struct manager *manager, struct error *err)
                    "SELECT issuer.value, keys.value FROM meta AS issuer, meta AS keys"
                    " WHERE issuer.name = 'provider' AND keys.name = 'provider_keys'",
                    load_row, provider, err) < 0 ||
-        thread_new(manager->base, &config, &provider->thread, err) < 0 ||
-        (manager->settings.oidc_client_id &&
-         thread_new(manager->base, &grants, &provider->grant_thread, err) < 0))
+        thread_new(manager->base, &config, &provider->thread, err) < 0)
         return error_code(err);
+    for (size_t i = 0; i < ARRAY_LEN(provider->queues); i++)
+        TAILQ_INIT(&provider->queues[i]);
+    for (size_t i = 0; manager->settings.oidc_client_id && i < CLERKS; i++)
+        if (start_clerk(provider, &provider->clerks[i], err) < 0)
+            return error_code(err);
     fronts_on_want_keys(manager, on_wanted);
     on_timer(-1, 0, provider);
     return 0;
@@ -366,7 +435,12 @@ void provider_stop(struct manager *manager)
         return;
     provider->stopping = true;
     thread_free(provider->thread);
-    thread_free(provider->grant_thread);
+    web_client_done(&provider->client);
+    prune(provider);
+    for (size_t i = 0; i < CLERKS; i++) {
+        thread_free(provider->clerks[i].thread);
+        web_client_done(&provider->clerks[i].client);
+    }
     cJSON_Delete(provider->configuration);
     event_drop(&provider->timer);
     buf_done(&provider->fetched);

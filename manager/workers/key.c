@@ -1,10 +1,11 @@
 /* The key that ties a proxied session to its token. It outlives the manager, as sandboxes do, and
  * each worker gets one that is derived from it. */
-#include "manager/workers/internal.h"
+#include "manager/workers/key.h"
 
 #include "base/file.h"
 #include "base/random.h"
 #include "manager/tenant/token.h"
+#include "manager/workers/internal.h"
 #include "worker/signature.h"
 
 #include <nettle/memops.h>
@@ -38,6 +39,12 @@ void key_derive(const struct worker_client *worker, uint8_t out[32])
 {
     signature_digest(worker->holder.manager->workers->key, "/workspace", worker->workspace,
                      strlen(worker->workspace), out);
+}
+
+void workers_sign(const struct manager *manager, const char *purpose, const char *text,
+                  char signature[SIGNATURE_DIGITS + 1])
+{
+    signature_with_key(manager->workers->key, purpose, text, strlen(text), signature);
 }
 
 bool key_verify(struct worker_client *worker, struct msg *m)

@@ -2,6 +2,8 @@
 
 import json
 import re
+import socket
+import struct
 from http.cookies import SimpleCookie
 from urllib.parse import parse_qs, urlsplit
 
@@ -10,7 +12,7 @@ import pytest
 from harness import Api, wait_for
 from harness.host import SOURCE
 from harness.provider import Provider
-from harness.wire import http_spec
+from harness.wire import Wire, http_spec
 
 FRIEND = "https://friend.example"
 PROOF = {"X-Bulkhead-Console": "1"}
@@ -102,6 +104,78 @@ def test_under_https_the_cookies_are_this_hosts_alone(make_daemon):
     assert "not begun" in stranger.post(finish + "other", headers=begun, expect=403).text
     reply = stranger.post(finish + query["state"], headers=begun, expect=503)
     assert "ask the provider" in reply.text
+
+
+class Browser:
+    """Goes through a sign-in's steps. ask() returns the connection on which the answer comes."""
+
+    def __init__(self, daemon):
+        self.daemon, self.cookies = daemon, SimpleCookie()
+        wait_for(lambda: self.ask("begin").response().status == 200, "the provider's answer")
+        self.state = parse_qs(urlsplit(self.take(self.ask("begin")).json["url"]).query)["state"][0]
+
+    def ask(self, step):
+        cookies = "; ".join(f"{name}={cookie.value}" for name, cookie in self.cookies.items())
+        wire = Wire(self.daemon)
+        self.daemon.wires.append(wire)
+        return wire.send(wire.head("POST", f"/console/session/{step}", f"Cookie: {cookies}",
+                                   f"Origin: {self.daemon.url}", "X-Bulkhead-Console: 1",
+                                   token="none"))
+
+    def show(self, code):
+        return self.ask(f"code?code={code}&state={self.state}")
+
+    def take(self, wire, expect=200):
+        reply = wire.response()
+        assert reply.status == expect, reply.text
+        for line in reply.headers.get_all("Set-Cookie", []):
+            self.cookies.load(line)
+        return reply
+
+
+@pytest.fixture
+def office(make_daemon):
+    with Provider() as provider:
+        daemon = make_daemon(**provider.settings, BULKHEAD_OIDC_CLIENT_ID="console")
+        daemon.provider, daemon.wires = provider, []
+        yield daemon
+        for wire in daemon.wires:
+            wire.close()
+
+
+def test_made_up_codes_keep_nobody_out(office):
+    stranger, regular, newcomer = Browser(office), Browser(office), Browser(office)
+    provider = office.provider
+    regular.take(regular.show("regular@example.com"))
+
+    provider.answering.clear()
+    staying, leaving = ([stranger.show(code) for _ in range(100)] for code in ("stays", "leaves"))
+    sign_in, renewal = newcomer.show("newcomer@example.com"), regular.ask("refresh")
+    for wire in leaving:
+        wire.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        wire.close()
+    Browser(office)  # by its answers, the manager has had the others
+    provider.answering.set()
+
+    newcomer.take(sign_in)
+    regular.take(renewal)
+    assert "invalid_grant" in stranger.take(staying[-1], expect=403).text
+    assert provider.grants.index("regular@example.com", 1) < 50, "a renewal waits for no code"
+    assert provider.grants.count("leaves") < 50
+
+
+def test_only_a_refresh_token_that_came_from_the_provider_goes_back_to_it(office):
+    browser = Browser(office)
+    browser.take(browser.show("dev@example.com"))
+    office.restart()
+    Browser(office)  # which waits until the provider is known
+    browser.take(browser.ask("refresh"))
+
+    genuine = browser.cookies["bulkhead-refresh"].value
+    for forged in ("x", genuine.replace("dev", "ops"), genuine[1:]):
+        browser.cookies["bulkhead-refresh"] = forged
+        assert "no sign-in to renew" in browser.take(browser.ask("refresh"), expect=403).text
+    assert office.provider.grants == ["dev@example.com"] * 2
 
 
 def test_a_client_needs_a_provider(make_daemon):

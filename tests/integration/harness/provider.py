@@ -4,6 +4,7 @@ import http.server
 import json
 import threading
 import time
+from urllib.parse import parse_qsl
 
 import jwt
 from cryptography.hazmat.primitives.asymmetric import ec, rsa
@@ -29,6 +30,7 @@ class Provider:
     def __init__(self):
         self.keys = {"rsa": rsa.generate_private_key(65537, 2048), "ec": new_key()}
         self.key_fetches = 0
+        self.grants = []  # each code or refresh token that it was shown
         self.down = False
         self.answering = threading.Event()  # while it is clear, a reply is held back
         self.answering.set()
@@ -43,10 +45,20 @@ class Provider:
                 self.end_headers()
                 self.wfile.write(body)
 
+            def do_POST(self):
+                form = self.rfile.read(int(self.headers["Content-Length"])).decode()
+                reply = provider.grant(dict(parse_qsl(form)))
+                self.send_response(400 if "error" in reply else 200)
+                self.end_headers()
+                self.wfile.write(json.dumps(reply).encode())
+
             def log_message(self, *args):
                 pass
 
-        self.server = http.server.HTTPServer(("127.0.0.1", 0), Handler)
+        class Server(http.server.ThreadingHTTPServer):
+            request_queue_size = 64
+
+        self.server = Server(("127.0.0.1", 0), Handler)
         self.issuer = f"http://127.0.0.1:{self.server.server_port}"
         self.settings = {"BULKHEAD_OIDC_ISSUER": self.issuer, "BULKHEAD_OIDC_AUDIENCE": AUDIENCE,
                          "BULKHEAD_OIDC_ADMINS": "group:admins"}
@@ -66,6 +78,15 @@ class Provider:
                     "token_endpoint": f"{self.issuer}/token"}
         self.key_fetches += 1
         return {"keys": [public_jwk(key, kid) for kid, key in self.keys.items()]}
+
+    def grant(self, form):
+        """An email address is the code, and the refresh token, of the person who has it."""
+        shown = form.get("code") or form["refresh_token"]
+        self.grants.append(shown)
+        self.answering.wait(TIMEOUT)
+        if "@" not in shown:
+            return {"error": "invalid_grant"}
+        return {"access_token": self.token(shown), "refresh_token": shown}
 
     def token(self, user, *groups, kid="rsa", key=None, algorithm=None, header=None, **claims):
         """A claim whose value is None is left out."""
