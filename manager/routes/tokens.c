@@ -17,7 +17,7 @@
 enum {
     TOKENS_PER_WORKSPACE_MAX = 4096,
     INSTANCES_PER_TOKEN_MAX = 256,
-    TOKENS_PER_PERSON_MAX = 64, /* of those that belong to no workspace */
+    TOKENS_PER_PERSON_MAX = 64, /* each may have a hub, for which no workspace pays */
     NAME_MAX_BYTES = 128,
 };
 
@@ -305,16 +305,17 @@ static int check_room(const struct change *change, struct error *err)
     struct manager *manager = change->req->manager;
     const struct principal *principal = &change->token->principal;
     const struct token *other;
-    size_t count = 0;
+    size_t count = 0, persons = 0;
 
-    TAILQ_FOREACH(other, &manager->tokens->list, link)
-        count += streq(other->principal.workspace, principal->workspace) &&
-                 (principal->workspace || streq(other->principal.user, principal->user));
+    TAILQ_FOREACH(other, &manager->tokens->list, link) {
+        count += streq(other->principal.workspace, principal->workspace);
+        persons += principal->user && streq(other->principal.user, principal->user);
+    }
+    if (persons >= TOKENS_PER_PERSON_MAX)
+        return error_say(err, EDQUOT, "%s has %d tokens, which is the limit; revoke some",
+                         principal->user, TOKENS_PER_PERSON_MAX);
     if (!change->workspace)
-        return count < TOKENS_PER_PERSON_MAX
-                   ? 0
-                   : error_say(err, EDQUOT, "%s has %d tokens, which is the limit; revoke some",
-                               principal->user, TOKENS_PER_PERSON_MAX);
+        return 0;
     if (count >= TOKENS_PER_WORKSPACE_MAX)
         return error_say(err, EDQUOT, "workspace %s has %d tokens, which is the limit; revoke some",
                          principal->workspace, TOKENS_PER_WORKSPACE_MAX);

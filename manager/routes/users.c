@@ -11,6 +11,8 @@
 #include "manager/tenant/workspace.h"
 #include "manager/workers/assignment.h"
 
+#include <stdio.h>
+
 static bool add_person(const struct api_request *req, const char *name, cJSON *to)
 {
     const struct person *person = person_find(req->manager, name);
@@ -74,7 +76,6 @@ static void end_belongings(struct manager *manager, const struct person *person,
 {
     struct token *token, *next;
 
-    people_tell_fronts(manager);
     copies_remove_user(manager, person->name, batch);
     if (person->sign_in_id) {
         api_disconnect_token(manager, person->sign_in_id);
@@ -114,12 +115,41 @@ static void on_stored(int result, const struct error *err, void *userdata)
     api_reply_failure(req, "user_update_failed", &failure);
 }
 
-static void commit(struct api_request *req, const struct person *person, struct store_batch *batch)
+struct verdict {
+    struct manager *manager;
+    const struct person *named;
+    bool removed;
+    struct store_batch *batch;
+};
+
+/* A subject has several names if the provider has changed its address, or not always vouched for
+ * it. Each may have tokens. */
+static void apply_to_name(const char *name, void *value, void *arg)
 {
+    const struct verdict *verdict = arg;
+    struct person *person = value;
+    char who[sizeof "user:" + PRINCIPAL_NAME_MAX];
+
+    if (person != verdict->named &&
+        !(person->sign_in_id && streq(person->sign_in_id, verdict->named->sign_in_id)))
+        return;
+    person->removed_at_ms = verdict->removed ? person->removed_at_ms ?: clock_wall_ms() : 0;
+    people_tell_fronts(verdict->manager);
+    if (verdict->removed) {
+        snprintf(who, sizeof who, "user:%s", name);
+        strv_done(&person->groups);
+        end_belongings(verdict->manager, person, who, verdict->batch);
+    }
+    person_save(person, verdict->batch);
+}
+
+static void apply(struct api_request *req, const struct person *person, bool removed)
+{
+    struct verdict verdict = { req->manager, person, removed, store_batch_new() };
     struct error err;
 
-    person_save(person, batch);
-    if (store_commit(req->manager->store, batch, on_stored, req, &err) < 0)
+    map_each(&req->manager->people->by_name, apply_to_name, &verdict);
+    if (store_commit(req->manager->store, verdict.batch, on_stored, req, &err) < 0)
         on_stored(error_code(&err), &err, req);
 }
 
@@ -147,6 +177,14 @@ static char *who_for_request(struct api_request *req)
     return NULL;
 }
 
+static bool is_caller(const struct api_request *req, const char *name)
+{
+    const struct person *person = person_find(req->manager, name);
+
+    return streq(name, req->caller.user) || (person && streq(req->caller.id, person->sign_in_id)) ||
+           (req->caller.token && streq(name, req->caller.token->sponsor));
+}
+
 static void handle_remove(struct api_request *req)
 {
     AUTO_FREE char *who = who_for_request(req);
@@ -160,17 +198,12 @@ static void handle_remove(struct api_request *req)
     if (!person_find(req->manager, name) && !is_in_a_team(req->manager, who)) {
         api_reply_error(req, 404, "user_not_found",
                         "nobody is known as \"%s\"; `bulkhead user ls` shows who is", name);
-    } else if (streq(name, req->caller.user) ||
-               (req->caller.token && streq(name, req->caller.token->sponsor))) {
+    } else if (is_caller(req, name)) {
         api_reply_error(req, 409, "user_is_caller", "ask another admin to remove you");
     } else if (person_ensure(req->manager, name, &person, &err) < 0) {
         api_reply_failure(req, "user_update_failed", &err);
     } else {
-        struct store_batch *batch = store_batch_new();
-        person->removed_at_ms = person->removed_at_ms ?: clock_wall_ms();
-        strv_done(&person->groups);
-        end_belongings(req->manager, person, who, batch);
-        commit(req, person, batch);
+        apply(req, person, true);
     }
 }
 
@@ -186,9 +219,7 @@ static void handle_admit(struct api_request *req)
         api_reply_failure(req, "user_update_failed", &err);
         return;
     }
-    person->removed_at_ms = 0;
-    people_tell_fronts(req->manager);
-    commit(req, person, store_batch_new());
+    apply(req, person, false);
 }
 
 int users_add_routes(struct manager *manager, struct error *err)

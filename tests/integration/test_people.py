@@ -246,3 +246,36 @@ def test_user_rm_ends_all_that_a_person_has(make_daemon, provider):
     daemon.cli("user", "add", name)
     assert signed_in.get("/me", expect=200).json["workspaces"] == []
     personal.get("/me", expect=401)
+
+
+def test_user_rm_ends_what_a_person_has_under_another_name(site, provider):
+    """An address that is not verified names nobody, so the subject is then the name."""
+    name = "twofold@example.com"
+    first = Api(site.port, provider.token(name, "staff"))
+    second = Api(site.port, provider.token(name, "staff", email_verified=False))
+    other = Api(site.port, provider.token("bystander@example.com", "staff"))
+    tokens = [api.with_token(api.post("/me/tokens", {}, expect=201).json["token"])
+              for api in (first, second, other)]
+
+    site.cli("user", "rm", name)
+    assert [api.get("/me").status for api in tokens] == [401, 401, 200]
+    site.restart()
+    assert [api.get("/me").status for api in tokens] == [401, 401, 200]
+    assert listed(site, "user", f"id-of-{name}")["status"] == "removed"
+
+    site.cli("user", "add", name)
+    assert [api.get("/me").status for api in (first, second, *tokens)] == [200, 200, 401, 401, 200]
+
+
+def test_a_person_has_64_tokens_wherever_they_are(site, provider):
+    """Each can have a hub, for which no workspace pays."""
+    api = Api(site.port, provider.token("hoarder@example.com", "leads"))
+    order = {"workspace_id": "acme", "user": "hoarder@example.com"}
+    for _ in range(32):
+        api.post("/me/tokens", {}, expect=201)
+        last = api.post("/tokens", order, expect=201).json
+    for path, body in (("/me/tokens", {}), ("/tokens", order)):
+        assert "has 64 tokens" in api.post(path, body, expect=429).text
+    api.post("/tokens", {"workspace_id": "acme"}, expect=201)
+    api.delete(f"/me/tokens/{last['id']}", expect=200)
+    api.post("/me/tokens", {}, expect=201)
