@@ -11,6 +11,9 @@
 /* A request with this header gets 412 from a worker, where it would have woken the server. */
 #define NO_WAKE_HEADER "Bulkhead-No-Wake"
 #define NO_WAKE_TEXT "the server would have to wake, and the request has " NO_WAKE_HEADER
+/* On a tools/list whose answer would be the same for any hub. The worker of a proxied server keeps
+ * that answer, and gives it in place of the 412, with or without a session. */
+#define LISTER_HEADER "X-Bulkhead-Lister"
 
 enum hub_type {
     /* From a front. */

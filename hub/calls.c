@@ -3,7 +3,7 @@
 #define COMPLETE "completion/complete"
 
 enum {
-    QUESTIONS_MAX = 64, /* of one member, to one client */
+    QUESTIONS_MAX = 32, /* of one member to one client: half of what the bridge keeps for all */
     QUESTION_ID_MAX = 256,
     NOTICES_MAX_BYTES = 4 * 1024 * 1024, /* that the bridge has yet to read */
 };

@@ -2,8 +2,8 @@
  * wakes none: a sleeping member's worker answers from its cache, or not at all. A member that is
  * asleep, has failed or is slow keeps its last list, and the client is told if a late one differs.
  *
- * Only the tools of a member of which nothing is known are worth a wake: unlisted, it would never
- * be called. */
+ * Only the tools of a member of which neither the hub nor its worker knows anything are worth a
+ * wake: unlisted, it would never be called. */
 #include "hub/state.h"
 
 enum {
@@ -65,6 +65,7 @@ static void end_fetch(struct listing *listing)
     listing->awaited = false;
     buf_done(&listing->pages);
     strv_done(&listing->cursors);
+    map_done(&listing->names);
     event_active(listing->session->hub->review, EV_TIMEOUT, 0);
 }
 
@@ -98,6 +99,18 @@ static void keep_pages(struct listing *listing, struct span last_result)
     listing->pages = (struct buf){ 0 };
 }
 
+static bool is_absent_or(struct span value, enum scan_kind kind)
+{
+    return !value.data || scan_kind(value) == kind;
+}
+
+static bool is_sound_schema(struct span schema)
+{
+    return !schema.data || (scan_string_is(scan_get(schema, "type"), "object") &&
+                            is_absent_or(scan_get(schema, "properties"), SCAN_OBJECT) &&
+                            is_absent_or(scan_get(schema, "required"), SCAN_ARRAY));
+}
+
 /* A client refuses a whole list for one bad item, and with it the other members'. */
 static bool is_sound(struct span item, enum list_kind kind)
 {
@@ -107,26 +120,46 @@ static bool is_sound(struct span item, enum list_kind kind)
         TEMPLATE,
         TITLE,
         DESCRIPTION,
+        MIME_TYPE,
+        ICONS,
+        ARGUMENTS,
+        ANNOTATIONS,
+        META,
         INPUT,
         OUTPUT,
         COUNT
     };
     static const char *const keys[COUNT] = {
-        "name", "uri", "uriTemplate", "title", "description", "inputSchema", "outputSchema",
+        "name",  "uri",       "uriTemplate", "title", "description", "mimeType",
+        "icons", "arguments", "annotations", "_meta", "inputSchema", "outputSchema",
     };
     struct span values[COUNT];
 
     if (scan_kind(item) != SCAN_OBJECT || scan_pick(item, keys, COUNT, values) < 0)
         return false;
+    if (kind != LIST_PROMPTS)
+        values[ARGUMENTS] = NO_SPAN;
     for (size_t i = 0; i < COUNT; i++)
-        if (values[i].data && (i < INPUT ? scan_kind(values[i]) != SCAN_STRING
-                                         : !scan_string_is(scan_get(values[i], "type"), "object")))
+        if (!is_absent_or(values[i], i < ICONS         ? SCAN_STRING
+                                     : i < ANNOTATIONS ? SCAN_ARRAY
+                                                       : SCAN_OBJECT))
             return false;
     size_t needed = kind == LIST_TOOLS       ? INPUT
                     : kind == LIST_RESOURCES ? URI
                     : kind == LIST_TEMPLATES ? TEMPLATE
                                              : NAME;
-    return values[NAME].data && values[needed].data;
+    return values[NAME].data && values[needed].data && is_sound_schema(values[INPUT]) &&
+           is_sound_schema(values[OUTPUT]);
+}
+
+/* Model APIs refuse a request that has two tools of one name. */
+static bool is_first_of_name(struct listing *listing, struct span item)
+{
+    if (listing->kind != LIST_TOOLS)
+        return true;
+
+    AUTO_FREE char *name = scan_string_dup(scan_get(item, "name"));
+    return name && !map_get(&listing->names, name) && map_put(&listing->names, name, listing) == 0;
 }
 
 /* Returns whether there is room for more. */
@@ -137,7 +170,7 @@ static bool add_page(struct listing *listing, struct span result)
     for (struct span item; scan_next(&cursor, NULL, &item);) {
         if (listing->pages.len + item.len > LIST_MAX_BYTES)
             return false;
-        if (!is_sound(item, listing->kind))
+        if (!is_sound(item, listing->kind) || !is_first_of_name(listing, item))
             continue;
         emit_comma(&listing->pages);
         emit_span(&listing->pages, item);
@@ -150,26 +183,31 @@ static void on_page(struct query *query, const struct rpc_message *response);
 static void ask_for_page(struct listing *listing, struct span cursor)
 {
     struct member_session *session = listing->session;
+    const char *method = rpc_method_name(list_words[listing->kind].method);
     AUTO_BUF struct buf params = { 0 };
 
     buf_add_char(&params, '{');
     emit_member(&params, "cursor", cursor);
     emit_close(&params);
-    listing->query = member_session_ask(session, rpc_method_name(list_words[listing->kind].method),
-                                        span_of_buf(&params), !listing->may_wake);
+    listing->query = listing->stage == FETCH_LAST_TOOLS
+                         ? member_session_ask_worker(session, method, span_of_buf(&params))
+                         : member_session_ask(session, method, span_of_buf(&params),
+                                              listing->stage == FETCH_QUIETLY);
     if (!listing->query) {
         end_fetch(listing);
         return;
     }
+    listing->query->as_lister = !session->server || listing->stage == FETCH_LAST_TOOLS;
     listing->query->done = on_page;
     listing->query->arg = listing;
     listing->query->deadline_ms = clock_now_ms() + 2 * session->hub->settings.startup_timeout_ms;
 }
 
-static void ask_for_first_page(struct listing *listing, bool may_wake)
+static void ask_for_first_page(struct listing *listing, enum fetch_stage stage)
 {
-    listing->may_wake = may_wake;
+    listing->stage = stage;
     strv_done(&listing->cursors);
+    map_done(&listing->names);
     buf_reset(&listing->pages);
     buf_add_char(&listing->pages, '[');
     ask_for_page(listing, NO_SPAN);
@@ -181,13 +219,23 @@ static bool is_unchanged(const struct listing *listing, struct span result)
            memcmp(result.data, listing->source.data, result.len) == 0;
 }
 
+static bool has_next_stage(struct listing *listing, const struct query *query,
+                           const struct rpc_message *response)
+{
+    bool unknown = !items_of(listing).data;
+
+    if (listing->stage == FETCH_QUIETLY)
+        return listing->kind == LIST_TOOLS && query->status == 412 &&
+               (unknown || !listing->session->server);
+    return listing->stage == FETCH_LAST_TOOLS && unknown && !(response && response->result.data);
+}
+
 static void on_page(struct query *query, const struct rpc_message *response)
 {
     struct listing *listing = query->arg;
 
-    if (!response && query->status == 412 && listing->kind == LIST_TOOLS && !listing->may_wake &&
-        !items_of(listing).data) {
-        ask_for_first_page(listing, true);
+    if (has_next_stage(listing, query, response)) {
+        ask_for_first_page(listing, listing->stage + 1);
         return;
     }
     bool unoffered = response && rpc_error_code(response) == RPC_METHOD_NOT_FOUND;
@@ -220,7 +268,7 @@ static void refresh(struct hub_server *server, struct member *member, enum list_
     struct listing *listing = &session->listings[kind];
     listing->patience_ms =
         clock_now_ms() + (items_of(listing).data ? PATIENCE_MS : hub->settings.health_timeout_ms);
-    ask_for_first_page(listing, false);
+    ask_for_first_page(listing, FETCH_QUIETLY);
 }
 
 static bool concerns(const struct waiter *waiter, const struct member *member)

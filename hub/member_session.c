@@ -280,6 +280,18 @@ struct query *member_session_ask(struct member_session *session, const char *met
     return query;
 }
 
+struct query *member_session_ask_worker(struct member_session *session, const char *method,
+                                        struct span params)
+{
+    struct query *query = new_request(session, method, params);
+
+    if (!query)
+        return NULL;
+    query->no_wake = true;
+    query_enqueue(query);
+    return query;
+}
+
 void member_session_renew(struct member_session *session, struct query *query)
 {
     query->repeatable = false;

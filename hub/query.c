@@ -271,6 +271,8 @@ void query_send(struct query *query, struct hub_front *front, struct http_client
         buf_addf(&head, "\r\nMCP-Protocol-Version: %s", session->version);
     if (query->no_wake)
         buf_add_str(&head, "\r\n" NO_WAKE_HEADER ": 1");
+    if (query->as_lister)
+        buf_add_str(&head, "\r\n" LISTER_HEADER ": 1");
     buf_add_str(&head, "\r\n\r\n");
 
     http_client_begin(client, query->method, &hooks, query);

@@ -67,9 +67,14 @@ struct listing {
 
     struct query *query; /* NULL unless it is being fetched */
     uint64_t patience_ms;
-    bool may_wake;
+    enum fetch_stage {
+        FETCH_QUIETLY,
+        FETCH_LAST_TOOLS, /* that its worker has kept, since it is asleep */
+        FETCH_BY_WAKING,
+    } stage;
     struct buf pages;
     struct strv cursors;
+    struct map names; /* of the tools in those */
 };
 
 struct member_session {
@@ -112,7 +117,7 @@ struct query {
     void *arg;
     struct span progress_token; /* borrowed */
     uint64_t deadline_ms;       /* 0 for none */
-    bool no_wake;
+    bool no_wake, as_lister;
     bool repeatable; /* once, if the member has forgotten the session */
 
     enum {
@@ -237,6 +242,9 @@ struct member_session *member_session_get(struct hub *hub, struct member *member
 /* Sends a request once the session is open. NULL without memory. */
 struct query *member_session_ask(struct member_session *session, const char *method,
                                  struct span params, bool no_wake);
+/* The same, for the member's worker alone: it opens no session, and wakes nothing. */
+struct query *member_session_ask_worker(struct member_session *session, const char *method,
+                                        struct span params);
 /* Sends a notification or a response, if the session is open. */
 void member_session_tell(struct member_session *session, const struct buf *message);
 /* The member does not know the session. Holds the query for the next one. */

@@ -3,7 +3,9 @@
 
 #include "base/fd.h"
 #include "base/str.h"
+#include "jsonrpc/emit.h"
 #include "worker/policy/pins.h"
+#include "worker/proxy/last_tools.h"
 #include "worker/proxy/proxy.h"
 #include "worker/stdio/bridge.h"
 
@@ -149,6 +151,7 @@ void endpoint_free(struct endpoint *endpoint, const char *why)
     copies_forget(endpoint);
     rules_done(&endpoint->tools);
     strv_done(&endpoint->records);
+    buf_done(&endpoint->last_tools);
     free(endpoint->id);
     free(endpoint->health_path);
     free(endpoint->mcp_path);
@@ -174,6 +177,7 @@ static void take_definition(struct endpoint *endpoint, struct msg *m)
         detach(endpoint, "the instance is being updated");
         if (endpoint->bridge)
             bridge_reset(endpoint->bridge);
+        buf_done(&endpoint->last_tools);
     }
     endpoint->sessions = msg_get_u32(m);
     endpoint->port = (uint16_t)msg_get_u32(m);
@@ -198,7 +202,11 @@ static void take_record(struct endpoint *endpoint, struct msg *m)
 {
     const char *name = msg_get_str(m), *body = msg_get_str(m);
 
-    if (!endpoint->described)
+    if (endpoint->described)
+        return;
+    if (streq(name, RECORD_LAST_TOOLS))
+        m->bad |= span_keep(&endpoint->last_tools, (struct span){ body, strlen(body) }) < 0;
+    else
         m->bad |= strv_add(&endpoint->records, name) < 0 || strv_add(&endpoint->records, body) < 0;
 }
 
@@ -213,6 +221,7 @@ static void take_approval(struct endpoint *endpoint, UNUSED struct msg *m)
 {
     if (endpoint->bridge)
         bridge_note_approval(endpoint->bridge);
+    last_tools_keep(endpoint, (struct span){ 0 });
 }
 
 static void take_state(struct endpoint *endpoint, struct msg *m)

@@ -52,6 +52,7 @@ struct endpoint {
     struct bridge *bridge; /* NULL unless it is served over stdio */
     struct proxy *proxy;   /* NULL unless an HTTP server's sandbox is attached */
     struct pins *pins;     /* NULL until it has listed its tools */
+    struct buf last_tools; /* proxy/last_tools.h */
     size_t proxied_calls;
     uint64_t last_used_ms; /* by those */
 

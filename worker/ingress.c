@@ -6,6 +6,7 @@
 #include "http/hub.h"
 #include "jsonrpc/mcp_headers.h"
 #include "worker/policy/policy.h"
+#include "worker/proxy/last_tools.h"
 #include "worker/proxy/proxy.h"
 #include "worker/stdio/bridge.h"
 
@@ -166,7 +167,8 @@ static void dispatch(struct endpoint *endpoint, struct http_request *req)
     } else if (endpoint->state == ENDPOINT_REFUSING) {
         http_respond_error(req, 503, "instance_unavailable", "%s", endpoint->refusal);
     } else if (endpoint_rests(endpoint) && http_header(req, NO_WAKE_HEADER)) {
-        http_respond_error(req, 412, "instance_asleep", NO_WAKE_TEXT);
+        if (!last_tools_answer(endpoint, req))
+            http_respond_error(req, 412, "instance_asleep", NO_WAKE_TEXT);
     } else {
         hold(endpoint, req, hold_ms(endpoint));
         endpoint_wake(endpoint);

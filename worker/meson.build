@@ -14,6 +14,7 @@ worker_lib = static_library('worker_parts', files(
   'proxy/dial.c',
   'proxy/forward.c',
   'proxy/headers.c',
+  'proxy/last_tools.c',
   'proxy/oauth.c',
   'proxy/probe.c',
   'proxy/proxy.c',

@@ -12,6 +12,7 @@ from harness import (FIXTURES, NODE_MODULES, Api, McpClient, McpError, example_s
 from harness.bridge import (Modern, Session, SseSession, notice, puppet_spec, retry, rpc, tool_call,
                             value)
 from harness.provider import Provider
+from harness.wire import http_spec, stdio_spec
 
 LONG = "read.the/whole document and say what it is about in brief"
 ODD_SERVER = """
@@ -273,6 +274,55 @@ def test_connecting_and_listing_wake_nothing(site):
     assert (instance.get()["state"], site.log().count("running after")) == ("sleeping", launches)
     assert "content" in client.answer(tool_call("sleeper__test_simple_text"))["result"]
     wait_for(lambda: site.log().count("running after") > launches, "the call's launch")
+    instance.delete()
+
+
+def offer(instance, *tools):
+    """Gives a pliable server these tools, beside `control`."""
+    tools = [{"inputSchema": {"type": "object"}, **tool} for tool in tools]
+    instance.connect().request("fixture/offer", {"tools": tools})
+
+
+def test_a_sleeping_member_with_a_port_is_listed_as_it_last_was(make_daemon):
+    daemon = make_daemon()
+    daemon.cli("workspace", "set", "acme", "--members", "user:ann,user:bo")
+    access = [{"who": "user:ann", "tools": ["read_*"]}, {"who": "user:bo"}]
+    spec = http_spec(idle_timeout="200ms", access=access, tools={"deny": ["control"], "pin": True})
+    web = daemon.create(spec, "web", "acme")
+
+    def list_anew(user):
+        """Through a new hub. Also says whether that woke the server."""
+        wait_for(lambda: web.get()["state"] == "sleeping", "sleep")
+        launches = daemon.log().count("running after")
+        tools = Session(at(daemon), token=token_of(daemon, "acme", user=user)["token"]).tools()
+        wait_for(lambda: web.get()["state"] == "sleeping", "sleep")
+        return tools, daemon.log().count("running after") > launches
+
+    reading = ["web__read_file", "web__read_dir"]
+    assert list_anew("ann") == (reading, True), "nothing is known of it yet"
+    assert list_anew("bo") == ([*reading, "web__delete"], False)
+    wait_for(lambda: not daemon.pids("worker"), "its worker to leave")
+    assert list_anew("ann") == (reading, False)
+
+    # A client's own list is not kept, and the kept one must not undo what it has shown of a pin.
+    offer(web, {"name": "read_file", "description": "changed"})
+    assert web.connect().tools() == []
+    wait_for(lambda: web.get()["state"] == "sleeping", "sleep")
+    assert list_anew("ann") == (reading, True)
+
+    daemon.api.put("/instances/web", {"json_spec": {**spec, "environment": {"A": "b"}}}, expect=200)
+    assert list_anew("ann") == (reading, True), "it may be another server now"
+
+
+def test_an_item_for_which_clients_would_refuse_the_list_is_left_out(site):
+    instance = site.create(stdio_spec(sessions="shared"), "sloppy", "acme")
+    full = {"annotations": {}, "_meta": {}, "icons": [],
+            "inputSchema": {"type": "object", "properties": {}, "required": []}}
+    offer(instance, {"name": "full", **full}, {"name": "full"},
+          *({"name": key, key: None} for key in full),
+          *({"name": key, "inputSchema": {"type": "object", key: None}}
+            for key in ("properties", "required")))
+    assert Session(at(site, "servers=sloppy")).tools() == ["sloppy__control", "sloppy__full"]
     instance.delete()
 
 

@@ -2,6 +2,7 @@
 
 #include "base/json.h"
 #include "base/str.h"
+#include "worker/proxy/last_tools.h"
 #include "worker/stdio/bridge.h"
 
 #include <nettle/sha2.h>
@@ -129,8 +130,10 @@ static bool has_room(const struct pins *pins, const struct pin *pin, const char 
 
 static void report(struct endpoint *endpoint, const char *name, bool first_sight, const char *text)
 {
-    struct msg *m = endpoint_report(endpoint, ENTRY_PIN);
+    /* An older list would undo this, as it passed the filter again. */
+    last_tools_keep(endpoint, (struct span){ 0 });
 
+    struct msg *m = endpoint_report(endpoint, ENTRY_PIN);
     if (!m)
         return;
     msg_put_str(m, name);

@@ -1,6 +1,7 @@
 /* The JSON-RPC calls that pass through, matched with their answers for the audit log. */
 #include "jsonrpc/rpc.h"
 #include "worker/proxy/internal.h"
+#include "worker/proxy/last_tools.h"
 
 /* Past these, a call is still forwarded and recorded, but its answer is not looked for. */
 enum {
@@ -11,6 +12,7 @@ enum {
 struct passing_call {
     TAILQ_ENTRY(passing_call) link;
     struct audit_call *record;
+    bool for_lister;
     size_t id_len; /* 0 if no answer can be matched */
     char id[];
 };
@@ -73,6 +75,7 @@ static void open_call(struct forward *f, const struct rpc_message *message)
         return;
     }
     call->record = record;
+    call->for_lister = last_tools_concern(f->req, message);
     call->id_len = id_len;
     if (id_len > 0)
         memcpy(call->id, message->id.data, id_len);
@@ -120,6 +123,8 @@ static void on_response(struct forward *f, const struct rpc_message *message, bo
 {
     struct passing_call *call =
         valid && message->kind == RPC_RESPONSE ? find_call(f, message->id) : NULL;
+    if (call && call->for_lister)
+        last_tools_keep(f->proxy->endpoint, message->result);
     if (call)
         close_call(f, call, message->error.data ? AUDIT_ERROR : AUDIT_OK, message->text);
 }
