@@ -190,6 +190,16 @@ static int save_images(const struct save *save, struct error *err)
     return pack_tree(save->pack, ARCHIVER_FD_DATA, LAYERS_DIR, BACKUP_DATA "/" LAYERS_DIR, err);
 }
 
+/* Leaves out the hidden one that each copy has. */
+static size_t count_workspaces(const struct save *save)
+{
+    size_t count = 0;
+
+    STRV_FOREACH(workspace, &save->workspaces)
+        count += !strstr(workspace, "/~~");
+    return count;
+}
+
 int archiver_save(const struct archiver_options *options, struct error *err)
 {
     CLEANUP(save_done) struct save save = { .options = options };
@@ -205,6 +215,6 @@ int archiver_save(const struct archiver_options *options, struct error *err)
         return error_code(err);
 
     archiver_tell("Workspaces: %zu, instances: %zu, files: %" PRIu64 " (%s before compression).",
-                  save.workspaces.len, save.instances.len, files, format_bytes(bytes, size));
+                  count_workspaces(&save), save.instances.len, files, format_bytes(bytes, size));
     return 0;
 }

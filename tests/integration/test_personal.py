@@ -475,7 +475,7 @@ def test_a_whole_backup_has_their_secrets_and_files(outside, authority, make_dae
     team.second.give(instance, new_key())
     change(instance, egress="public")
     team.connect(team.first, instance).sh("echo kept | tee ~/file > /data/file")
-    old.cli("backup", scratch / "backup")
+    assert "Workspaces: 1, instances: 1," in old.cli("backup", scratch / "backup").stderr
     old.stop()
 
     new = instance.daemon = make_daemon(start=False, SSL_CERT_FILE=authority.path)
