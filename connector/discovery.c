@@ -92,6 +92,13 @@ static int trim_slash(const char *text, size_t len)
     return (int)len - (len > 0 && text[len - 1] == '/');
 }
 
+static bool same_issuer(const char *a, const char *b)
+{
+    const int len = trim_slash(a, strlen(a));
+
+    return trim_slash(b, strlen(b)) == len && strncmp(a, b, (size_t)len) == 0;
+}
+
 static int path_len(const char *rest)
 {
     return trim_slash(rest, strcspn(rest, "?"));
@@ -155,8 +162,8 @@ static bool covers(const char *resource, const char *url)
     return strncmp(wide, narrow, (size_t)len) == 0 && strchr("/?", narrow[len]);
 }
 
-static int find_issuer(const char *url, oauth_fetch_fn *fetch, struct oauth_discovery *found,
-                       char **ret_issuer, struct error *err)
+static int find_issuer(const char *url, const char *wanted, oauth_fetch_fn *fetch,
+                       struct oauth_discovery *found, char **ret_issuer, struct error *err)
 {
     AUTO_STRV struct strv urls = { 0 };
     AUTO_JSON cJSON *json = NULL;
@@ -174,6 +181,8 @@ static int find_issuer(const char *url, oauth_fetch_fn *fetch, struct oauth_disc
     const char *resource = json_get_str(json, "resource");
     const char *issuer =
         cJSON_GetStringValue(cJSON_GetArrayItem(json_get(json, "authorization_servers"), 0));
+    if (wanted && oauth_lists(json, "authorization_servers", wanted))
+        issuer = wanted;
     if (!covers(resource, url))
         return error_say(
             err, EPROTO,
@@ -205,12 +214,11 @@ static int list_server_urls(const char *issuer, struct strv *urls)
 static int check_server(const cJSON *server, const char *issuer, struct error *err)
 {
     const char *claimed = json_get_str(server, "issuer") ?: "";
-    const int len = trim_slash(issuer, strlen(issuer));
 
     if (!server)
         return error_say(err, EPROTO,
                          "it has no OAuth metadata; check that the remote takes OAuth");
-    if (trim_slash(claimed, strlen(claimed)) != len || strncmp(claimed, issuer, (size_t)len) != 0)
+    if (!same_issuer(claimed, issuer))
         return error_say(err, EPROTO, "its metadata is that of another issuer, \"%.300s\"",
                          claimed);
     if (!split(json_get_str(server, "authorization_endpoint")) ||
@@ -223,16 +231,21 @@ static int check_server(const cJSON *server, const char *issuer, struct error *e
     return 0;
 }
 
-int oauth_discover(const char *url, oauth_fetch_fn *fetch, struct oauth_discovery *found,
-                   struct error *err)
+int oauth_discover(const char *url, const char *wanted, oauth_fetch_fn *fetch,
+                   struct oauth_discovery *found, struct error *err)
 {
     AUTO_STRV struct strv urls = { 0 };
     AUTO_FREE char *issuer = NULL;
 
     if (!split(url))
         return error_say(err, EINVAL, "the instance's url must be plain https, in 2k of ASCII");
-    if (find_issuer(url, fetch, found, &issuer, err) < 0)
+    if (find_issuer(url, wanted, fetch, found, &issuer, err) < 0)
         return error_code(err);
+    if (wanted && !same_issuer(issuer, wanted))
+        return error_say(err, EPROTO,
+                         "the remote names the authorization server %.300s, and not the "
+                         "instance's oauth.issuer; whoever manages it must check which is right",
+                         issuer);
     if (list_server_urls(issuer, &urls) < 0)
         return error_oom(err);
     if (fetch_first(fetch, &urls, &found->server, err) < 0 ||

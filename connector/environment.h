@@ -11,10 +11,10 @@
 
 /* In place of all those: one step of OAuth, as a JSON object. The result is one too, on stdout.
  *
- *     step     order                                        result
- *     begin    url, redirect_uri, state, client_id, scope   url, grant
- *     finish   grant, redirect_uri, code, iss               token, expires_in, grant
- *     renew    grant                                        the same
+ *     step     order                                                result
+ *     begin    url, redirect_uri, state, client_id, issuer, scope   url, grant
+ *     finish   grant, redirect_uri, code, iss                       token, expires_in, grant
+ *     renew    grant                                                the same
  *
  * The last two take a client_secret, and give no grant if there is nothing to renew with. A failure
  * gives `error`, and `revoked` if the grant is no good any more. */

@@ -114,7 +114,8 @@ static int begin(const cJSON *order, oauth_fetch_fn *fetch, cJSON *result, struc
     AUTO_JSON cJSON *grant = cJSON_CreateObject();
     AUTO_BUF struct buf url = { 0 };
 
-    if (oauth_discover(json_get_str(order, "url"), fetch, &found, err) < 0 ||
+    if (oauth_discover(json_get_str(order, "url"), json_get_str(order, "issuer"), fetch, &found,
+                       err) < 0 ||
         (!client_id && register_client(order, found.server, fetch, grant, err) < 0))
         return error_code(err);
 

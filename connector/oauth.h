@@ -41,9 +41,10 @@ struct oauth_discovery {
     cJSON *server;    /* the authorization server's metadata, with its endpoints checked */
 };
 
-/* Fills a zeroed struct. Call oauth_discovery_done() either way. */
-MUST_USE int oauth_discover(const char *url, oauth_fetch_fn *fetch, struct oauth_discovery *found,
-                            struct error *err);
+/* Fills a zeroed struct. Call oauth_discovery_done() either way. Unless `wanted` is NULL, the
+ * remote must name that issuer. */
+MUST_USE int oauth_discover(const char *url, const char *wanted, oauth_fetch_fn *fetch,
+                            struct oauth_discovery *found, struct error *err);
 void oauth_discovery_done(struct oauth_discovery *found);
 
 /* *ret_json is NULL unless the body is a JSON object. Returns the status. */

@@ -301,7 +301,8 @@ static bool is_our_oauth(const cJSON *field)
     if (!cJSON_IsObject(field))
         return cJSON_IsTrue(field);
     cJSON_ArrayForEach(member, field)
-        if (!reader_is_among(member->string, WORDS("client_id", "client_secret", "scope")))
+        if (!reader_is_among(member->string,
+                             WORDS("client_id", "client_secret", "issuer", "scope")))
             return false;
     return field->child;
 }

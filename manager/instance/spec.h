@@ -61,7 +61,7 @@ struct spec_user_secret {
 
 struct spec_oauth {
     char *url; /* the remote's; NULL without `oauth` */
-    char *client_id, *scope;
+    char *client_id, *issuer, *scope;
     char *client_secret; /* a secret's name */
 };
 

@@ -31,8 +31,10 @@ static void read_members(const struct spec_reader *r, struct spec_oauth *oauth)
     cJSON_ArrayForEach(member, r->object) {
         const char *key = member->string;
 
-        if (!streq(key, "client_id") && !streq(key, "client_secret") && !streq(key, "scope"))
-            faults_error(r->faults, "oauth.%.64s is unknown; use client_id, client_secret or scope",
+        if (!streq(key, "client_id") && !streq(key, "client_secret") && !streq(key, "issuer") &&
+            !streq(key, "scope"))
+            faults_error(r->faults,
+                         "oauth.%.64s is unknown; use client_id, client_secret, issuer or scope",
                          key);
         else if (strlen(cJSON_GetStringValue(member) ?: "") > OAUTH_MAX_BYTES)
             faults_error(r->faults, "oauth.%s is longer than 2k", key);
@@ -40,6 +42,11 @@ static void read_members(const struct spec_reader *r, struct spec_oauth *oauth)
     spec_read_text(r, "client_id", &oauth->client_id);
     spec_read_text(r, "scope", &oauth->scope);
     read_client_secret(r, oauth);
+    if (spec_read_text(r, "issuer", &oauth->issuer) && !str_after(oauth->issuer, "https://"))
+        faults_error(r->faults, "oauth.issuer must be a URL that starts with https://");
+    if (oauth->client_secret && !oauth->issuer)
+        faults_warn(r->faults, "oauth.client_secret goes to whichever authorization server the "
+                               "remote names; put the client's own in oauth.issuer");
 }
 
 void spec_parse_oauth(const struct spec_reader *r, struct spec *spec)
@@ -111,5 +118,6 @@ void spec_oauth_done(struct spec *spec)
     free(spec->oauth.url);
     free(spec->oauth.client_id);
     free(spec->oauth.client_secret);
+    free(spec->oauth.issuer);
     free(spec->oauth.scope);
 }

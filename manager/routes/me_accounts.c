@@ -146,6 +146,7 @@ void me_handle_begin_account(struct api_request *req)
     random_hex(state, STATE_DIGITS);
     if (!json_add_str(order, "url", parent->spec.oauth.url) ||
         !json_add_str(order, "client_id", parent->spec.oauth.client_id) ||
+        !json_add_str(order, "issuer", parent->spec.oauth.issuer) ||
         !json_add_str(order, "scope", parent->spec.oauth.scope) ||
         !json_add_str(order, "state", state))
         api_reply_json(req, 500, NULL);

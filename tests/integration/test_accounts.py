@@ -224,6 +224,17 @@ def test_a_client_from_the_spec_and_metadata_with_no_challenge(daemon, team):
     assert team.whoami(team.first) == "one"
 
 
+def test_a_client_from_the_spec_is_shown_only_to_its_issuer(team):
+    other = f"{team.hosted.origin}/{team.id}"
+    team.create(oauth={"client_id": "by-hand", "issuer": team.hosted.issuer})
+    team.control(resource={"authorization_servers": [other]})
+    assert f"{other}, and not the instance's oauth.issuer" in team.refusal()
+
+    for named in ([other, team.hosted.issuer], [team.hosted.issuer + "/"]):
+        team.control(resource={"authorization_servers": named})
+        assert team.first.api.post(team.route, expect=200).json["state"]
+
+
 def test_a_private_address_needs_a_grant_and_the_egress_policy_holds(daemon, outside, team):
     inner = outside.serve(PRIVATE, greet("inner"), name="inner.example.com")
     team.control(resource={"authorization_servers": [f"https://inner.example.com:{inner.port}"]})

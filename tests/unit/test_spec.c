@@ -198,8 +198,10 @@ static void test_remote_faults(UNUSED void **state)
         { "'url': 'https://a/${user_secret:B}', 'user_secrets': {'B': 'a.b'}", "an object" },
         { "'url': 'https://a', 'environment': {'LD_PRELOAD': 'b'}", "environment is not for" },
         { "'url': 'https://a.b:8443/c', 'oauth': true, 'headers': {'A': 'b'}", NULL },
-        { "'url': 'https://a.b', 'oauth': {'client_id': 'c', 'client_secret': '${secret:D}'}",
+        { "'url': 'https://a.b', 'oauth': {'client_id': 'c', 'client_secret': '${secret:D}', "
+          "'issuer': 'https://e.f'}",
           NULL },
+        { "'url': 'https://a.b', 'oauth': {'issuer': 'e.f'}", "oauth.issuer must be" },
         { "'url': 'https://a.b', 'oauth': {'client_id': 'c', 'client_secret': 'hunter2'}",
           "not the value" },
         { "'url': 'https://a.b', 'oauth': {'clientSecret': 'hunter2'}", "is unknown" },
@@ -220,6 +222,12 @@ static void test_remote_faults(UNUSED void **state)
             fail_msg("%s: said \"%s\" and \"%s\"", text, p.errors, p.warnings);
         assert_null(strstr(p.errors, "hunter2"));
     }
+
+    AUTO_PARSED struct parsed p =
+        parse("{'type': 'remote', 'url': 'https://a.b', "
+              "'oauth': {'client_id': 'c', 'client_secret': '${secret:D}'}}");
+    assert_false(p.faults.invalid);
+    assert_non_null(strstr(p.warnings, "oauth.issuer"));
 }
 
 static void test_masks(UNUSED void **state)
