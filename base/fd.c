@@ -4,6 +4,7 @@
 #include "base/str.h"
 
 #include <sys/resource.h>
+#include <sys/socket.h>
 #include <sys/syscall.h>
 
 #define OPEN_ATTEMPTS 64
@@ -46,6 +47,11 @@ int fd_set_nonblock(int fd, bool on)
     if (flags < 0 || fcntl(fd, F_SETFL, on ? flags | O_NONBLOCK : flags & ~O_NONBLOCK) < 0)
         return -errno;
     return 0;
+}
+
+bool fd_is_reset(int fd)
+{
+    return send(fd, "", 0, MSG_NOSIGNAL | MSG_DONTWAIT) < 0 && errno != EAGAIN;
 }
 
 int fd_raise_limit(void)

@@ -31,6 +31,9 @@ MUST_USE int fd_open(int dir_fd, const char *path, int flags, mode_t mode, uint6
 
 MUST_USE int fd_set_nonblock(int fd, bool on);
 
+/* For a stream socket that is not being read. libevent's EV_CLOSED does not tell of a reset. */
+bool fd_is_reset(int fd);
+
 /* Raises the soft limit on open fds to the hard one. Returns 0 or a negative errno. */
 int fd_raise_limit(void);
 

@@ -1,9 +1,12 @@
 /* An upgraded connection. Its bytes are the manager's to read, but its TLS is here. Each side is
  * read only as fast as the other takes it. */
+#include "base/fd.h"
 #include "front/state.h"
 
 #include <sys/socket.h>
 #include <unistd.h>
+
+#define PROBE_MS 250
 
 struct tunnel {
     struct duplex inner;
@@ -55,9 +58,10 @@ static void release(struct duplex *inner)
     free(tunnel_of(inner));
 }
 
-static void on_hang_up(UNUSED evutil_socket_t fd, UNUSED short what, void *client)
+static void on_hang_up(evutil_socket_t fd, short what, void *client)
 {
-    connection_dispose(client);
+    if ((what & EV_CLOSED) || fd_is_reset(fd))
+        connection_dispose(client);
 }
 
 /* On the Unix socket an fd may come with the bytes, as an import's does. The two are passed on
@@ -100,11 +104,12 @@ void tunnel_begin(struct connection *c, const char *protocol, int fd)
         return;
     }
     tunnel->client = c;
-    tunnel->hang_up = event_new(c->front->base, c->duplex.fd, EV_CLOSED, on_hang_up, c);
+    tunnel->hang_up =
+        event_new(c->front->base, c->duplex.fd, EV_CLOSED | EV_PERSIST, on_hang_up, c);
     reply_add_header(c, "Upgrade", protocol);
     buf_add_str(&c->reply_fields, "\r\n");
     if (duplex_open(&tunnel->inner, c->front->base, fd, &ops) < 0 || c->reply_fields.failed ||
-        !tunnel->hang_up || event_add(tunnel->hang_up, NULL) < 0) {
+        !tunnel->hang_up || event_add(tunnel->hang_up, TIMEVAL_MS(PROBE_MS)) < 0) {
         connection_dispose(c);
         return;
     }

@@ -1,6 +1,8 @@
 #include "manager/lifecycle/pump.h"
 
 #include "base/clock.h"
+#include "base/fd.h"
+#include "base/loop.h"
 #include "manager/lifecycle/frame.h"
 #include "manager/sandbox/sandbox.h"
 
@@ -17,11 +19,13 @@
 #define LAST_READS_MAX 32
 /* How long a client may take to read the end of the output and leave. */
 #define LINGER_MS (10 * 60 * 1000)
+#define PROBE_MS 250
 
 struct pump {
     struct bufferevent *connection; /* NULL until the client comes */
     struct evbuffer *backlog;       /* the last frames of a process that ended before that */
     struct event *gone;             /* the client hung up, or lingers too long */
+    struct event *probe;            /* for a reset, while the client is not being read */
     void (*finished)(void *userdata);
     void *userdata;
 
@@ -66,11 +70,36 @@ static void send_frame(struct pump *pump, enum frame_type type, const void *data
         give_up(pump);
 }
 
+static void regulate_input(struct pump *pump);
+
+static void on_probe(UNUSED int fd, UNUSED short what, void *arg)
+{
+    struct pump *pump = arg;
+
+    if (fd_is_reset(bufferevent_getfd(pump->connection)))
+        give_up(pump);
+    else
+        regulate_input(pump);
+}
+
+/* Listens to the client exactly while the process keeps up. A watermark would not do: at one,
+ * libevent calls back without pause until the input is taken. */
+static void regulate_input(struct pump *pump)
+{
+    bool room = evbuffer_get_length(bufferevent_get_input(pump->connection)) < QUEUED_MAX_BYTES;
+
+    if ((room ? bufferevent_enable : bufferevent_disable)(pump->connection, EV_READ) < 0 ||
+        (!room && timer_set(&pump->probe, bufferevent_get_base(pump->connection), PROBE_MS,
+                            on_probe, pump) < 0))
+        give_up(pump);
+}
+
 static void discard_input(struct pump *pump)
 {
     struct evbuffer *input = bufferevent_get_input(pump->connection);
 
     evbuffer_drain(input, evbuffer_get_length(input));
+    regulate_input(pump);
 }
 
 /* The client closes first: closing over its unread input could reset the connection and lose the
@@ -203,7 +232,9 @@ static void forward_input(struct pump *pump)
 
     while (pump->process && (pump->stdin_left ? write_data(pump, input) : read_head(pump, input)))
         ;
-    if (!pump->process)
+    if (pump->process)
+        regulate_input(pump);
+    else
         discard_input(pump);
 }
 
@@ -285,7 +316,6 @@ int pump_connect(struct pump *pump, struct bufferevent *connection,
     pump->gone = event_new(bufferevent_get_base(connection), bufferevent_getfd(connection),
                            EV_CLOSED, on_gone, pump);
     bufferevent_setcb(connection, on_client_data, on_client_drained, on_client_event, pump);
-    bufferevent_setwatermark(connection, EV_READ, 0, QUEUED_MAX_BYTES);
     bufferevent_set_timeouts(connection, NULL, NULL);
     if (!pump->gone || event_add(pump->gone, pump->process ? NULL : TIMEVAL_MS(LINGER_MS)) < 0 ||
         bufferevent_write_buffer(connection, pump->backlog) < 0 ||
@@ -302,8 +332,8 @@ void pump_free(struct pump *pump)
     if (!pump)
         return;
     let_go(pump, true);
-    if (pump->gone)
-        event_free(pump->gone);
+    event_drop(&pump->gone);
+    event_drop(&pump->probe);
     if (pump->connection)
         bufferevent_free(pump->connection);
     if (pump->backlog)

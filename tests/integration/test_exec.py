@@ -4,11 +4,12 @@ import contextlib
 import json
 import signal
 import socket
+import struct
 import subprocess
 from pathlib import Path
 
 import pytest
-from harness import BULKHEAD, TIMEOUT, Process, example_spec, wait_for
+from harness import BULKHEAD, TIMEOUT, Process, example_spec, peers, wait_for
 
 
 @pytest.fixture(scope="module")
@@ -31,10 +32,12 @@ def running(daemon, name):
     return [pid for pid in daemon.pids() if called(pid) == name]
 
 
-def upgrade(daemon, argv, token=None, id="box"):
+def upgrade(daemon, argv, token=None, id="box", local=False):
     """Returns the status and the connection."""
     body = json.dumps({"argv": argv})
-    connection = socket.create_connection(("127.0.0.1", daemon.port), TIMEOUT)
+    connection = socket.socket(socket.AF_UNIX if local else socket.AF_INET)
+    connection.settimeout(TIMEOUT)
+    connection.connect(str(daemon.socket) if local else ("127.0.0.1", daemon.port))
     connection.sendall((
         f"POST /instances/{id}/exec HTTP/1.1\r\nHost: 127.0.0.1:{daemon.port}\r\n"
         f"Authorization: Bearer {token or daemon.token}\r\nContent-Type: application/json\r\n"
@@ -70,6 +73,32 @@ def test_a_client_that_leaves_takes_its_process_along_even_with_stdin_full(share
         client = start(shared, "box", "sleep", "1000", stdin=zeros)
     wait_for(lambda: running(shared, "sleep"), "the command")
     client.stop(signal.SIGKILL)
+    wait_for(lambda: not running(shared, "sleep"), "the command to be killed")
+
+
+def fill_stdin(connection):
+    connection.settimeout(0.3)
+    with pytest.raises(TimeoutError):
+        for _ in range(10000):
+            connection.sendall(b"\0\0\x80\0" + bytes(0x8000))
+
+
+def test_a_full_stdin_lets_the_manager_rest_and_hides_no_reset(shared):
+    [manager] = shared.pids("manager")
+    with upgrade(shared, ["sleep", "1000"])[1] as connection:
+        fill_stdin(connection)
+        wait_for(lambda: peers.stat(manager)[0] == "S", "the manager to wait for an event")
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    wait_for(lambda: not running(shared, "sleep"), "the command to be killed")
+
+
+@pytest.mark.parametrize("unread_kib", [100, 600])
+def test_a_client_that_leaves_with_both_ways_full_takes_its_process_along(shared, unread_kib):
+    """The sizes leave the last of the output with the client, or short of the front."""
+    script = f"head -c {unread_kib}k /dev/zero; exec sleep 1000"
+    with upgrade(shared, ["sh", "-c", script], local=True)[1] as connection:
+        wait_for(lambda: running(shared, "sleep"), "the output to be taken")
+        fill_stdin(connection)
     wait_for(lambda: not running(shared, "sleep"), "the command to be killed")
 
 
