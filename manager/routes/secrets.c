@@ -130,7 +130,7 @@ static void handle_list(struct api_request *req)
 struct change {
     struct api_request *req;
     struct workspace *workspace;
-    struct secret *secret;
+    struct secret *secret; /* listed as pending */
     size_t reserved_bytes; /* of the workspace's share, while the secret is on its way */
 };
 
@@ -139,7 +139,9 @@ static void change_free(struct change *change)
     if (change->workspace)
         change->workspace->stored_bytes -= change->reserved_bytes;
     workspace_release(change->workspace);
-    free(change->secret);
+    if (change->secret)
+        LIST_REMOVE(change->secret, pending);
+    secret_free(change->secret);
     free(change);
 }
 
@@ -180,11 +182,24 @@ static void on_stored(int result, const struct error *err, void *userdata)
     } else if (secret_insert(req->manager, change->secret) < 0) {
         api_reply_json(req, 500, NULL);
     } else {
-        const struct secret *secret = take_ptr(change->secret);
+        struct secret *secret = take_ptr(change->secret);
+        LIST_REMOVE(secret, pending);
         log_write(LOG_LEVEL_INFO, secret->workspace, NULL, "secret %s set by %s", secret->name,
                   req->caller.name);
         tell_brokers(req, reply_stored);
     }
+}
+
+/* The one that a new value replaces, since batches commit in order. */
+static const struct secret *find_latest(struct manager *manager, const char *workspace,
+                                        const char *name)
+{
+    const struct secret *secret;
+
+    LIST_FOREACH(secret, &manager->secrets->pending, pending)
+        if (streq(secret->workspace, workspace) && streq(secret->name, name))
+            return secret;
+    return secret_find(manager, workspace, name);
 }
 
 struct tally {
@@ -199,6 +214,18 @@ static void count_secret(UNUSED const char *key, void *value, void *arg)
     tally->count += streq(((const struct secret *)value)->workspace, tally->workspace);
 }
 
+static size_t count_secrets(struct manager *manager, const char *workspace)
+{
+    struct tally tally = { .workspace = workspace };
+    const struct secret *secret;
+
+    map_each(&manager->secrets->stored, count_secret, &tally);
+    LIST_FOREACH(secret, &manager->secrets->pending, pending)
+        tally.count +=
+            streq(secret->workspace, workspace) && !secret_find(manager, workspace, secret->name);
+    return tally.count;
+}
+
 static int check_secret(struct manager *manager, const char *workspace, const char *name,
                         const char *value, struct error *err)
 {
@@ -210,11 +237,8 @@ static int check_secret(struct manager *manager, const char *workspace, const ch
         return error_say(err, EINVAL, "the body must be {\"value\": \"...\"}");
     if (strlen(value) > SECRET_VALUE_MAX_BYTES)
         return error_say(err, E2BIG, "a secret may have at most %d bytes", SECRET_VALUE_MAX_BYTES);
-
-    struct tally tally = { .workspace = workspace };
-    if (!secret_find(manager, workspace, name))
-        map_each(&manager->secrets->stored, count_secret, &tally);
-    if (tally.count >= SECRETS_PER_WORKSPACE_MAX)
+    if (!find_latest(manager, workspace, name) &&
+        count_secrets(manager, workspace) >= SECRETS_PER_WORKSPACE_MAX)
         return error_say(err, EDQUOT,
                          "workspace %s has %d secrets, which is the limit; remove some", workspace,
                          SECRETS_PER_WORKSPACE_MAX);
@@ -243,7 +267,7 @@ static int check_members(const cJSON *body, struct error *err)
 static int seal(const struct api_request *req, const cJSON *body, char **ret_sealed,
                 struct error *err)
 {
-    const struct secret *old = secret_find(req->manager, req->params[0], req->params[1]);
+    const struct secret *old = find_latest(req->manager, req->params[0], req->params[1]);
     const struct binding *earlier = old ? old->binding : NULL;
     const bool binds =
         json_get(body, "hosts") || json_get(body, "header") || json_get(body, "query");
@@ -267,9 +291,12 @@ static int seal(const struct api_request *req, const cJSON *body, char **ret_sea
 static int store_secret(struct change *change, const char *sealed, struct error *err)
 {
     struct manager *manager = change->req->manager;
-    const struct secret *secret = change->secret =
+    struct secret *secret = change->secret =
         secret_new(change->workspace->id, change->req->params[1], sealed, clock_wall_ms());
     if (!secret)
+        return error_oom(err);
+    LIST_INSERT_HEAD(&manager->secrets->pending, secret, pending);
+    if (secret_read_binding(manager, secret) < 0)
         return error_oom(err);
 
     size_t bytes = (size_t)secret_bytes(secret);

@@ -69,7 +69,7 @@ int secret_read_binding(struct manager *manager, struct secret *secret)
 {
     struct error err;
 
-    if (!binding_is_in(secret->sealed))
+    if (secret->binding || !binding_is_in(secret->sealed))
         return 0;
     if (!(secret->binding = calloc(1, sizeof(*secret->binding))))
         return -ENOMEM;

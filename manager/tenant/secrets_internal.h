@@ -29,14 +29,16 @@ MUST_USE int keyring_decrypt(const struct keyring *keyring, const char *token, c
 struct secret {
     const char *workspace, *name, *sealed;
     uint64_t updated_at_ms;
-    struct binding *binding;    /* NULL unless it is bound; filled by secret_insert() */
+    struct binding *binding; /* NULL unless it is bound; filled by secret_insert() */
+    LIST_ENTRY(secret) pending;
     struct secret *next_doomed; /* so that forgetting a workspace needs no memory */
     char text[];                /* holds the three strings */
 };
 
 struct secrets {
     struct keyring keyring;
-    struct map stored; /* struct secret, by workspace and then name */
+    struct map stored;           /* struct secret, by workspace and then name */
+    LIST_HEAD(, secret) pending; /* on their way to the disk, newest first */
 };
 
 bool secret_name_is_valid(const char *name);

@@ -42,6 +42,24 @@ def test_every_form_of_reference_gets_the_placeholder(daemon, bound):
     assert done.stdout == f"{placeholder}\nwelcome"
 
 
+def test_a_value_that_follows_a_binding_at_once_keeps_it(make_daemon):
+    daemon = make_daemon()
+    [manager], front = daemon.pids("manager"), min(peers.fronts(daemon))
+
+    def send(wire, body):
+        before, text = peers.unread_bytes(manager), json.dumps(body).encode()
+        length = f"Content-Length: {len(text)}"
+        wire.send(wire.head("PUT", "/workspaces/acme/secrets/KEY", length) + text)
+        wait_for(lambda: peers.unread_bytes(manager) > before, "the request to be passed on")
+
+    with peers.wire_to(daemon, front) as first, peers.wire_to(daemon, front) as second:
+        with peers.stopped(manager):
+            send(first, {"value": new_key(), "hosts": ["api.test"]})
+            send(second, {"value": new_key()})
+        assert (first.response().status, second.response().status) == (200, 200)
+    assert listed(daemon.restart(), "acme")["KEY"].get("hosts") == ["api.test:443"]
+
+
 def test_a_new_value_holds_at_once_and_keeps_the_binding(daemon, bound):
     api, instance = bound()
     before = placeholder_of(instance), instance.get()["sandbox"]["pid"]
