@@ -11,7 +11,10 @@
 enum {
     FLUSH_MS = 200,
     FLUSH_BYTES = 128 * KIB,
-    QUEUE_BYTES_MAX = 16 * MIB,
+    /* Past what is common to all, the queue has only a share for each workspace. */
+    QUEUE_COMMON_BYTES = 16 * MIB,
+    QUEUE_SHARE_BYTES = 128 * KIB,
+    QUEUE_BYTES_MAX = 32 * MIB,
     JOBS_MAX = 1024,
 };
 
@@ -45,9 +48,40 @@ static void arm_timer(struct audit *audit)
         audit->timer_armed = evtimer_add(audit->timer, TIMEVAL_MS(FLUSH_MS)) == 0;
 }
 
-struct buf *audit_open_line(struct audit *audit)
+static size_t *find_share(struct audit *audit, const char *workspace)
 {
-    if (audit->queued.len >= QUEUE_BYTES_MAX) {
+    size_t *used = map_get(&audit->shares, workspace);
+
+    if (!used && (used = calloc(1, sizeof *used)) && map_put(&audit->shares, workspace, used) < 0)
+        free(take_ptr(used));
+    return used;
+}
+
+static void free_share(UNUSED const char *workspace, void *used, UNUSED void *arg)
+{
+    free(used);
+}
+
+static void forget_shares(struct audit *audit)
+{
+    map_each(&audit->shares, free_share, NULL);
+    map_done(&audit->shares);
+    audit->shares = (struct map){ 0 };
+}
+
+static bool take_room(struct audit *audit, const char *workspace)
+{
+    audit->line_share = NULL;
+    if (audit->queued.len < QUEUE_COMMON_BYTES)
+        return true;
+    if (audit->queued.len < QUEUE_BYTES_MAX)
+        audit->line_share = find_share(audit, workspace ?: "");
+    return audit->line_share && *audit->line_share < QUEUE_SHARE_BYTES;
+}
+
+struct buf *audit_open_line(struct audit *audit, const char *workspace)
+{
+    if (!take_room(audit, workspace)) {
         audit->lost++;
         return NULL;
     }
@@ -58,6 +92,8 @@ struct buf *audit_open_line(struct audit *audit)
 void audit_close_line(struct audit *audit)
 {
     audit->lost += !add_line_tail(audit);
+    if (audit->line_share)
+        *audit->line_share += audit->queued.len - audit->line_start;
     if (audit->queued.len >= FLUSH_BYTES)
         audit_flush(audit);
     arm_timer(audit);
@@ -128,18 +164,28 @@ static void finish_write(struct audit_job *job)
         buf_done(lines);
 }
 
+/* Queues a line that tells of the losses, and returns how many those are. */
+static uint64_t own_up(struct audit *audit)
+{
+    const uint64_t lost = audit->lost;
+
+    if (lost == 0)
+        return 0;
+    add_line_head(audit);
+    buf_addf(&audit->queued, ",\"type\":\"lost\",\"records\":%" PRIu64, lost);
+    if (!add_line_tail(audit))
+        return 0;
+    audit->lost = 0;
+    return lost;
+}
+
 void audit_flush(struct audit *audit)
 {
     if (audit->write.running || (audit->queued.len == 0 && audit->lost == 0))
         return;
 
-    audit->write.owned_up = 0;
-    if (audit->lost > 0) {
-        add_line_head(audit);
-        buf_addf(&audit->queued, ",\"type\":\"lost\",\"records\":%" PRIu64, audit->lost);
-        audit->write.owned_up = add_line_tail(audit) ? audit->lost : 0;
-        audit->lost -= audit->write.owned_up;
-    }
+    audit->write.owned_up = own_up(audit);
+    forget_shares(audit);
 
     struct buf spare = audit->write.lines;
     audit->write.lines = audit->queued;
@@ -219,6 +265,7 @@ void audit_stop(struct manager *manager)
 
     size_t written;
     struct error err;
+    own_up(audit);
     if (audit->queued.len > 0 &&
         journal_append(&audit->journal, audit->queued.data, audit->queued.len, &written, &err) < 0)
         log_error("audit records are being lost: %s", err.text);
@@ -228,6 +275,7 @@ void audit_stop(struct manager *manager)
     journal_close(&audit->journal);
     archive_done(&audit->archive);
     map_done(&audit->sweep.workspaces);
+    forget_shares(audit);
     buf_done(&audit->queued);
     buf_done(&audit->write.lines);
     free(audit);

@@ -23,9 +23,11 @@ struct audit {
     TAILQ_HEAD(, audit_reader) readers;
     size_t reader_count;
 
-    struct buf queued; /* lines that wait for the next write */
-    size_t line_start; /* in `queued`, of the line that is being built */
-    uint64_t lost;     /* lines that no record has yet owned up to */
+    struct buf queued;  /* lines that wait for the next write */
+    size_t line_start;  /* in `queued`, of the line that is being built */
+    struct map shares;  /* a size_t for each workspace: its bytes past the queue's common part */
+    size_t *line_share; /* the one that that line counts against, or NULL */
+    uint64_t lost;      /* lines that no record has yet owned up to */
     struct event *timer;
     bool timer_armed, failing;
 
@@ -49,8 +51,9 @@ struct audit {
 };
 
 /* Starts a line with its version and time, and returns where its other members go, each with a
- * comma before it. Returns NULL, and counts the loss, if too much is queued. */
-struct buf *audit_open_line(struct audit *audit);
+ * comma before it. Returns NULL, and counts the loss, if too much is queued. The workspace
+ * may be NULL. */
+struct buf *audit_open_line(struct audit *audit, const char *workspace);
 void audit_close_line(struct audit *audit);
 
 /* Hands the queued lines to the thread, unless a write is still running. */

@@ -1,3 +1,3 @@
 manager_sources += files('archive.c', 'audit.c', 'changes.c', 'egress.c', 'journal.c', 'otlp.c',
   'reader.c', 'record.c', 'traces.c')
-unit_tests += 'journal'
+unit_tests += ['audit', 'journal']

@@ -20,9 +20,17 @@ static void add_text(struct buf *line, const char *member, const char *text)
     buf_add_json(line, text, strlen(text));
 }
 
-static struct buf *open_line(struct manager *manager)
+static struct buf *open_line(struct manager *manager, const char *type, const char *workspace)
 {
-    return manager->settings.audit == SETTINGS_AUDIT_OFF ? NULL : audit_open_line(manager->audit);
+    if (manager->settings.audit == SETTINGS_AUDIT_OFF)
+        return NULL;
+
+    struct buf *line = audit_open_line(manager->audit, workspace);
+    if (line) {
+        add_text(line, ",\"type\":", type);
+        add_text(line, ",\"workspace\":", workspace);
+    }
+    return line;
 }
 
 static void add_name(struct buf *line, const char *member, struct span name)
@@ -169,11 +177,9 @@ void audit_call(struct manager *manager, struct workspace *workspace, const stru
     if (workspace && call->trace)
         traces_add_call(workspace, call);
 
-    struct buf *line = open_line(manager);
+    struct buf *line = open_line(manager, "call", call->workspace);
     if (!line)
         return;
-    buf_add_str(line, ",\"type\":\"call\"");
-    add_text(line, ",\"workspace\":", call->workspace);
     add_text(line, ",\"instance\":", call->instance);
     add_text(line, ",\"token\":", call->token);
     add_text(line, ",\"token_id\":", call->token_id);
@@ -192,12 +198,10 @@ void audit_call(struct manager *manager, struct workspace *workspace, const stru
 
 void audit_change(struct manager *manager, const struct audit_change *change)
 {
-    struct buf *line = open_line(manager);
+    struct buf *line = open_line(manager, "change", change->workspace);
     if (!line)
         return;
 
-    buf_add_str(line, ",\"type\":\"change\"");
-    add_text(line, ",\"workspace\":", change->workspace);
     add_text(line, ",\"instance\":", change->instance);
     add_text(line, ",\"token\":", change->token);
     add_text(line, ",\"token_id\":", change->token_id);
@@ -212,12 +216,10 @@ void audit_change(struct manager *manager, const struct audit_change *change)
 
 void audit_note_lost(struct manager *manager, const char *workspace, uint64_t calls)
 {
-    struct buf *line = open_line(manager);
+    struct buf *line = open_line(manager, "lost", workspace);
     if (!line)
         return;
 
-    buf_add_str(line, ",\"type\":\"lost\"");
-    add_text(line, ",\"workspace\":", workspace);
     buf_addf(line, ",\"records\":%" PRIu64, calls);
     audit_close_line(manager->audit);
 }
@@ -225,12 +227,10 @@ void audit_note_lost(struct manager *manager, const char *workspace, uint64_t ca
 void audit_connection(const struct instance *instance, const struct audit_connection *connection)
 {
     struct manager *manager = instance->manager;
-    struct buf *line = open_line(manager);
+    struct buf *line = open_line(manager, "connection", instance->workspace->id);
     if (!line)
         return;
 
-    buf_add_str(line, ",\"type\":\"connection\"");
-    add_text(line, ",\"workspace\":", instance->workspace->id);
     add_text(line, ",\"instance\":", instance->id);
     add_text(line, ",\"user\":", instance_user(instance));
     add_text(line, ",\"host\":", connection->host);
@@ -246,12 +246,10 @@ void audit_connection(const struct instance *instance, const struct audit_connec
 
 void audit_use(struct manager *manager, const struct audit_use *use)
 {
-    struct buf *line = open_line(manager);
+    struct buf *line = open_line(manager, "secret", use->workspace);
     if (!line)
         return;
 
-    buf_add_str(line, ",\"type\":\"secret\"");
-    add_text(line, ",\"workspace\":", use->workspace);
     add_text(line, ",\"instance\":", use->instance);
     add_text(line, ",\"user\":", use->user);
     add_text(line, ",\"secret\":", use->secret);
