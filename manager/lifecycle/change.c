@@ -191,7 +191,7 @@ static void begin_switch(struct ticket *ticket)
 
     ticket->way_back = has_way_back(ticket);
     ticket->slept = ticket->instance->state == INSTANCE_SLEEPING;
-    if (is_serving(ticket->instance) && !moves(ticket) && !ticket->hurried)
+    if (is_serving(ticket->instance) && !moves(ticket) && !ticket->abrupt)
         ticket_close_gate(ticket, on_drained);
     else
         store(ticket);
@@ -431,9 +431,9 @@ void change_restart(struct ticket *ticket)
     struct error err;
 
     ticket->change = ORDER_UPDATED;
-    if (!is_serving(instance) || ticket->hurried)
+    if (!is_serving(instance) || ticket->abrupt)
         on_drained_for_restart(ticket);
-    else if (!instance_is_up(instance) || !secrets_needed(&secrets))
+    else if (ticket->hurried || !instance_is_up(instance) || !secrets_needed(&secrets))
         ticket_close_gate(ticket, on_drained_for_restart);
     else if (instance_draft_of(&ticket->draft, instance, &err) < 0)
         ticket_answer(ticket, &err);

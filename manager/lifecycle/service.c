@@ -45,7 +45,7 @@ void service_stop(struct ticket *ticket)
 {
     if (ticket->instance->stopped)
         ticket_answer(ticket, NULL);
-    else if (ticket->hurried)
+    else if (ticket->abrupt)
         store(ticket);
     else
         ticket_close_gate(ticket, store);

@@ -153,13 +153,18 @@ static bool is_interruptible(const struct ticket *ticket)
                               (ticket->closed_gate && ticket->instance->gate == GATE_DRAINING));
 }
 
-/* A NULL id stands for all. An answer may end or add any ticket, so the search starts again. */
-static void interrupt(struct manager *manager, const char *id, int code, const char *why)
+/* Makes way for an order, or with NULL for the manager's exit. An answer may end or add any ticket,
+ * so the search starts again. */
+static void interrupt(struct manager *manager, const struct order *order, int code, const char *why)
 {
+    const bool for_stop = order && order->kind == ORDER_STOP;
+
     for (struct ticket *ticket = TAILQ_FIRST(&manager->instances->tickets); ticket;) {
-        bool meant = !id || streq(ticket->order.id, id);
+        bool meant = (!order || streq(ticket->order.id, order->id)) &&
+                     !(for_stop && ticket->order.kind == ORDER_STOP);
 
         ticket->hurried |= meant;
+        ticket->abrupt |= meant && !for_stop;
         if (meant && is_interruptible(ticket)) {
             ticket_refuse(ticket, code, "%s", why);
             ticket = TAILQ_FIRST(&manager->instances->tickets);
@@ -178,15 +183,14 @@ void order_interrupt_all(struct manager *manager)
 static void clear_the_way(struct manager *manager, const struct order *order)
 {
     const struct instance *instance = instance_find(manager, order->id);
-    const struct ticket *last = map_get(&manager->instances->orders, order->id);
 
-    if (!instance || !last ||
+    if (!instance || !map_get(&manager->instances->orders, order->id) ||
         (order->workspace_id && !streq(order->workspace_id, instance->workspace->id)))
         return;
     if (order->kind == ORDER_DELETE)
-        interrupt(manager, order->id, ECANCELED, "the instance is being deleted");
-    else if (order->kind == ORDER_STOP && last->order.kind != ORDER_STOP)
-        interrupt(manager, order->id, EBUSY, "the instance is being stopped");
+        interrupt(manager, order, ECANCELED, "the instance is being deleted");
+    else if (order->kind == ORDER_STOP)
+        interrupt(manager, order, EBUSY, "the instance is being stopped");
 }
 
 const struct ticket *ticket_next_change(const struct manager *manager,
@@ -258,7 +262,7 @@ void order_submit(struct manager *manager, const struct order *order, order_done
     }
     clear_the_way(manager, &ticket->order);
     ticket->serial = ++manager->instances->orders_given;
-    ticket->hurried = order->from_dataplane;
+    ticket->hurried = ticket->abrupt = order->from_dataplane;
     ticket->done = done;
     ticket->userdata = userdata;
     TAILQ_INSERT_TAIL(&manager->instances->tickets, ticket, link);

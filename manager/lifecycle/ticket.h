@@ -38,7 +38,8 @@ struct ticket {
     uint64_t made_at_ms;
     struct sandbox_request *amendment;
     bool closed_gate, way_back, slept;
-    bool hurried; /* it waits for no trial and no call: a stop is behind it, or its client polls */
+    bool hurried; /* it waits for no trial: the instance's end is behind it, or its client polls */
+    bool abrupt;  /* nor for the calls in flight, which only a stop lets finish */
 };
 
 /* Runs `step` once the ticket has its id's turn, perhaps at once, or answers that too many wait. */

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from harness import McpError, example_spec, host, images, oci, shell_spec, wait_for
+from harness import McpError, example_spec, host, images, oci, peers, shell_spec, wait_for
 from harness.bridge import Modern, Session, puppet_spec, value
 from harness.mirrors import PythonIndex
 from harness.outside import PUBLIC, greet
@@ -351,6 +351,35 @@ def test_a_rollback_is_authorised_like_any_change_and_shows_no_value(module_daem
     daemon.cli("workspace", "set", "acme", "--mounts", scratch)
     daemon.api.with_token(new_token(daemon, "acme", "--role", "manage")).post(path, expect=200)
     assert instance.sh("echo $A").stdout == "marker-value\n"
+
+
+@pytest.mark.parametrize("queued", [["restart"], ["update"], ["stop", "start"]], ids=" ".join)
+def test_a_stop_lets_calls_finish_whatever_is_ahead_of_it(module_daemon, scratch, queued):
+    daemon = module_daemon
+    scratch.chmod(0o777)
+    daemon.cli("workspace", "set", "default", "--mounts", scratch)
+    instance = daemon.create(shell_spec(mounts=[{"source": str(scratch), "writable": True}]))
+    [manager], front = daemon.pids("manager"), min(peers.fronts(daemon))
+
+    with ThreadPoolExecutor() as pool, contextlib.ExitStack() as stack:
+        wait = "touch begun; until [ -e go ]; do sleep 0.05; done; echo finished"
+        call = pool.submit(instance.sh, f"cd {scratch}; {wait}")
+        stack.callback((scratch / "go").touch)
+        wait_for((scratch / "begun").exists, "the call")
+        orders = [("POST", f"/instances/{instance.id}/{x}") for x in ("restart", *queued, "stop")]
+        wires = [stack.enter_context(peers.wire_to(daemon, front)) for _ in orders]
+        with peers.stopped(manager):
+            for wire, order in zip(wires, orders):
+                before = peers.unread_bytes(manager)
+                wire.send(wire.head(*order))
+                wait_for(lambda: peers.unread_bytes(manager) > before, "the order to be passed on")
+        assert wires[0].response().status == 409
+        instance.get()
+        (scratch / "go").touch()
+        assert call.result().stdout == "finished\n"
+        statuses = [wire.response().status for wire in wires[1:]]
+        assert {status for x, status in zip([*queued, "stop"], statuses) if x == "stop"} == {200}
+    assert instance.get()["state"] == "stopped"
 
 
 def test_a_stopped_instance_keeps_its_files_and_stays_stopped(make_daemon):
