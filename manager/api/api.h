@@ -51,6 +51,11 @@ struct api_request {
     struct {
         char workspace[WORKSPACE_ID_MAX + 1], instance[API_SUBJECT_MAX + 1];
     } subject;
+    enum {
+        API_EFFECT_BY_STATUS,
+        API_EFFECT_NONE,   /* it is taken as a dry run */
+        API_EFFECT_STORED, /* its change was stored, even if it is then refused */
+    } effect;
 };
 
 typedef void api_handler(struct api_request *req);

@@ -10,7 +10,7 @@ static bool only_asks(const struct api_request *req)
     const char *last = strrchr(req->route->path, '/');
 
     return streq(last, "/validate") || streq(last, "/health") || streq(last, "/check") ||
-           http_query_flag(req->http, "dry_run");
+           req->effect == API_EFFECT_NONE;
 }
 
 /* Never the request's own path, which may hold a token. */
@@ -31,9 +31,9 @@ static const char *object_of(const struct api_request *req, const cJSON *reply)
 void audit_observe_reply(const struct api_request *req, int status, const cJSON *reply)
 {
     const struct api_caller *caller = &req->caller;
+    bool refused = status >= 400 && status < 500 && req->effect != API_EFFECT_STORED;
 
-    if ((status >= 400 && status < 500) || only_asks(req) ||
-        streq(json_get_str(reply, "result"), "unchanged"))
+    if (refused || only_asks(req) || streq(json_get_str(reply, "result"), "unchanged"))
         return;
 
     AUTO_FREE char *action =
@@ -47,7 +47,7 @@ void audit_observe_reply(const struct api_request *req, int status, const cJSON 
         .action = action,
         .object = object_of(req, reply),
         .revision = json_get_u64(reply, "revision", 0),
-        .failed = status >= 500,
+        .failed = status >= 400,
     };
     audit_change(req->manager, &change);
 }

@@ -97,6 +97,7 @@ static bool swap(struct ticket *ticket, int result, const struct error *failure)
         ticket_answer(ticket, result < 0 ? failure : &err);
         return false;
     }
+    ticket->stored = true;
     SWAP(instance->history, ticket->history);
     SWAP(instance->updated_at_ms, ticket->made_at_ms);
     instance->from_agentarea |= ticket->order.from_agentarea;

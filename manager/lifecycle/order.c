@@ -108,6 +108,7 @@ static void on_inserted(int result, const struct error *err, void *userdata)
     struct ticket *ticket = userdata;
 
     if (result >= 0) {
+        ticket->stored = true;
         record_set_pending(ticket->manager, ticket->instance->key, false);
         await_start(ticket);
         return;

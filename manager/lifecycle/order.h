@@ -66,6 +66,7 @@ struct order_outcome {
     /* Validation refused it (-EINVAL), and err lists the faults. The instance, if one was being
      * made, is gone, and nothing was published about it but "validating". */
     bool rejected;
+    bool stored;               /* its definition took effect, whatever came after that */
     struct instance *instance; /* on success, but for a deletion or a dry run */
     /* Of an ORDER_CHECK: what was found, or NULL; and why that did not start, or NULL. */
     const struct instance *trial;

@@ -101,6 +101,7 @@ void ticket_answer(struct ticket *ticket, const struct error *err)
         .change = ticket->change,
         .validation = ticket->validated ? &ticket->validation : NULL,
         .rejected = ticket->rejected,
+        .stored = ticket->stored,
         .instance = has_instance ? ticket->instance : NULL,
         .trial = ticket->trial,
         .trial_failure = ticket->failure.code ? ticket->failure.text : NULL,

@@ -24,7 +24,7 @@ struct ticket {
     cJSON *amended;            /* the spec that an ORDER_AMEND comes to */
     enum order_change change;
     struct validation validation;
-    bool validated, rejected;
+    bool validated, rejected, stored;
     struct instance_draft draft;
     struct image_wait *pull;
     struct image *image; /* what that gave, held for the launch */

@@ -98,6 +98,8 @@ static bool read_order(struct api_request *req, const struct instance *old, stru
         .may_adopt = req->caller.access == API_ADMIN,
         .dry_run = http_query_flag(req->http, "dry_run"),
     };
+    if (r->order.dry_run)
+        req->effect = API_EFFECT_NONE;
     if (r->order.dry_run && req->caller.access == API_ADMIN)
         r->order.grants = json_get(r->body, "grants");
     return true;
@@ -127,6 +129,8 @@ static void reply_rejection(struct api_request *req, const struct order_outcome 
 static bool reply_failure(struct api_request *req, const struct order_outcome *outcome,
                           const char *code)
 {
+    if (outcome->stored)
+        req->effect = API_EFFECT_STORED;
     if (outcome->rejected)
         reply_rejection(req, outcome);
     else if (outcome->result == -EEXIST)

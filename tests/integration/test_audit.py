@@ -1,10 +1,11 @@
 """The audit log, and the command that reads it."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from harness import McpError, give, run, shell_spec, wait_for
+from harness import McpError, example_spec, give, run, shell_spec, wait_for
 from harness.outside import PUBLIC, greet
 from harness.wire import EVENTS_HEAD, Wire, event_data, http_spec, message, new_token, read_event
 from harness.wire import script, stdio_spec
@@ -243,6 +244,38 @@ def test_each_change_is_recorded_with_who_made_it(module_daemon):
     deleted = daemon.cli("audit", "notes")
     assert "lead  DELETE /instances/{id}" in deleted.stdout
     assert "there is no instance 'notes'" in deleted.stderr
+
+
+def test_dry_run_hides_no_change_on_a_route_that_has_none(module_daemon):
+    instance = module_daemon.create(workspace="dry")
+    api, path = module_daemon.api, f"/instances/{instance.id}"
+
+    api.put(f"{path}?dry_run=1", {"json_spec": stdio_spec()}, expect=200)
+    api.put("/workspaces/dry/secrets/KEY?dry_run=1", {"value": "x"}, expect=200)
+    api.delete(f"{path}?dry_run=1", expect=200)
+    assert [r["action"] for r in records(module_daemon, "-w", "dry", type="change")[1:]] == [
+        "PUT /workspaces/{workspace}/secrets/{name}", "DELETE /instances/{id}"]
+
+
+def test_a_change_that_is_cut_short_is_recorded_if_it_was_stored(module_daemon):
+    daemon = module_daemon
+    hangs = {"type": "command", "command": "/bin/sh", "args": ["-c", "echo begun >&2; sleep 999"]}
+
+    def cut_short(id):
+        body = {"name": id, "workspace_id": "cut", "json_spec": hangs}
+        with ThreadPoolExecutor() as pool:
+            change = pool.submit(daemon.api.put, f"/instances/{id}", body, expect=410)
+            wait_for(lambda: "begun" in daemon.cli("logs", id, check=False).stdout, "its start")
+            daemon.cli("rm", id)
+            change.result()
+        return [r["outcome"] for r in records(daemon, id, type="change") if "PUT" in r["action"]]
+
+    tried = daemon.create(workspace="cut")
+    asleep = daemon.create(example_spec(idle_timeout="100ms"), workspace="cut")
+    wait_for(lambda: asleep.get()["state"] == "sleeping", "the sleep")
+    assert cut_short(tried.id) == []
+    assert cut_short(asleep.id) == ["failed"]
+    assert cut_short("newborn") == ["failed"]
 
 
 def test_a_change_names_its_instance_when_the_reply_does_not(module_daemon):
