@@ -1,5 +1,7 @@
+#include "base/buf.h"
 #include "base/str.h"
 #include "cli/client.h"
+#include "cli/destroy.h"
 #include "cli/draft.h"
 #include "cli/output.h"
 #include "cli/scope.h"
@@ -141,15 +143,38 @@ static int find_id(const cJSON *rows, const char *word, const char **ret_id, str
                      matches ? "more than one token" : "no token");
 }
 
+static void describe(const cJSON *token, struct buf *what)
+{
+    const char *id = json_get_str(token, "id"), *name = json_get_str(token, "name");
+    const char *workspace = json_get_str(token, "workspace_id");
+
+    buf_addf(what, "token %s", id ?: "as given");
+    if (name && !streq(name, id))
+        buf_addf(what, " (%s)", name);
+    if (workspace)
+        buf_addf(what, " of workspace %s", workspace);
+    if (json_get_str(token, "user"))
+        buf_addf(what, " for %s", json_get_str(token, "user"));
+}
+
 static int token_revoke(const struct cli_args *args, struct error *err)
 {
     const char *workspace = cli_value(args, "workspace");
     const char *id = args->operands[0];
     AUTO_JSON cJSON *rows = NULL;
+    AUTO_JSON cJSON *token = NULL;
+    AUTO_BUF struct buf what = { 0 };
 
     if (workspace && (list_tokens(workspace, &rows, err) < 0 || find_id(rows, id, &id, err) < 0))
         return error_code(err);
-    return client_call("DELETE", client_path("/tokens/%s", id), NULL, NULL, err);
+    /* A daemon of an earlier release cannot describe a token, which must not keep it alive. */
+    if (client_call("GET", client_path("/tokens/%s", id), NULL, &token, err) < 0 &&
+        cli_flag(args, "dry-run"))
+        return error_code(err);
+    describe(token, &what);
+
+    const struct client_path path = client_path("/tokens/%s", json_get_str(token, "id") ?: id);
+    return destroy(args, DESTROY_SILENT, buf_str(&what), path, err) < 0 ? error_code(err) : 0;
 }
 
 const struct cli_command command_token_revoke = {
@@ -159,7 +184,7 @@ const struct cli_command command_token_revoke = {
     .description = "Takes the id or the name that 'bulkhead token ls' shows, or, without "
                    "--workspace, the token itself.",
     .examples = "bulkhead token revoke --workspace acme laptop\n",
-    .options = (const struct cli_option[]){ CLI_OPTION_WORKSPACE, { 0 } },
+    .options = (const struct cli_option[]){ CLI_OPTION_WORKSPACE, DESTROY_OPTIONS, { 0 } },
     .min_operands = 1,
     .max_operands = 1,
     .run = token_revoke,

@@ -282,6 +282,7 @@ const struct openapi_operation openapi_operations[] = {
     { "GET /caller", 200, "Caller" },
     { "GET /tokens", 200, "Tokens", .query = "workspace_id?" },
     { "POST /tokens", 201, "Token", "NewToken" },
+    { "GET /tokens/{token_id}", 200, "Token" },
     { "DELETE /tokens/{token_id}", 200, "Done" },
     { "GET /users", 200, "Users" },
     { "PUT /users/{name}", 200, "Done" },

@@ -421,6 +421,14 @@ static struct token *token_for_request(struct api_request *req, const char *id_o
     return NULL;
 }
 
+static void handle_get(struct api_request *req)
+{
+    const struct token *token = token_for_request(req, req->params[0]);
+
+    if (token)
+        api_reply_json(req, 200, token_to_json(token));
+}
+
 static void on_revoked(int result, const struct error *err, void *userdata)
 {
     CLEANUP(change_freep) struct change *change = userdata;
@@ -482,6 +490,8 @@ int token_add_routes(struct manager *manager, struct error *err)
           "List tokens, without their secrets" },
         { HTTP_METHOD_POST, "/tokens", API_MANAGE, handle_create,
           "Create a token for a workspace, for some of its instances, or for a person" },
+        { HTTP_METHOD_GET, "/tokens/{token_id}", API_MANAGE, handle_get,
+          "Describe a token, given its id, name or secret" },
         { HTTP_METHOD_DELETE, "/tokens/{token_id}", API_MANAGE, handle_revoke,
           "Revoke a token, given its id, name or secret, and cut off its open requests" },
         { HTTP_METHOD_GET, "/me/tokens", API_CALL, handle_list, "List the person's own tokens" },

@@ -173,9 +173,10 @@ def test_a_web_page_or_a_redirect_is_no_success(served, status, words):
             self.wfile.write(b"<html>")
 
     with http.server.HTTPServer(("127.0.0.1", 0), Page) as server:
-        threading.Thread(target=server.handle_request, daemon=True).start()
+        threading.Thread(target=server.serve_forever, daemon=True).start()
         env = {"BULKHEAD_URL": f"http://127.0.0.1:{server.server_port}/base"}
         assert words in refusal(served, "abc\n", "token", "revoke", "x", env=env)
+        server.shutdown()
     assert seen == [("/base/tokens/x", "Bearer abc")]
 
 
@@ -235,6 +236,10 @@ def store_secret(daemon):
     daemon.cli("secret", "set", "-w", "doomed", "KEY", input="value")
 
 
+def store_token(daemon):
+    daemon.cli("token", "create", "-w", "acme", "--name", "doomed")
+
+
 def store_image(daemon):
     images.load(daemon, oci.runnable(), "example.com/doomed:1")
 
@@ -243,6 +248,7 @@ def store_image(daemon):
     (lambda daemon: make(daemon, "doomed", "gone"), "rm gone", "ps", "instance gone of workspace"),
     (store_secret, "secret rm -w doomed KEY", "secret ls", "secret KEY of workspace doomed"),
     (store_secret, "workspace rm doomed", "workspace ls", "0 instances, 1 secret, 0 tokens"),
+    (store_token, "token revoke doomed", "token ls -w acme", "(doomed) of workspace acme"),
     (store_image, "image rm example.com/doomed:1", "image ls", "example.com/doomed:1"),
     (store_image, "image prune", "image ls", "example.com/doomed:1"),
 ], ids=lambda value: value if isinstance(value, str) else "")
@@ -267,6 +273,14 @@ def test_what_destroys_data_can_be_tried_and_asks_only_if_told_to(
     prepare(served)
     with typing("n\n") as terminal:
         assert attempt(stdin=terminal) == (0, False)
+
+
+def test_a_dry_run_tells_whose_a_token_is_and_never_quotes_it(served):
+    made = json.loads(served.cli("token", "create", "-w", "globex", "--json").stdout)
+    told = served.cli("token", "revoke", "--dry-run", made["token"]).stderr
+    assert told == f"Would delete token {made['id']} of workspace globex\n"
+    told = refusal(served, served.manage, "token", "revoke", "--dry-run", made["token"])
+    assert "no token has" in told and made["token"] not in told
 
 
 def test_a_newer_command_asks_on_a_terminal(served):

@@ -41,7 +41,7 @@ ACCESS = {
         DELETE /workspaces/{workspace}/secrets/{name}, GET /tokens, POST /tokens,
         GET /caller, GET /export/instances, GET /export/workspaces,
         POST /workspaces/{workspace}/check,
-        DELETE /tokens/{token_id}""",
+        GET /tokens/{token_id}, DELETE /tokens/{token_id}""",
     "admin": """
         GET /traefik/config, PUT /workspaces/{workspace}, DELETE /workspaces/{workspace},
         GET /users, PUT /users/{name}, DELETE /users/{name},
