@@ -38,6 +38,7 @@ static void on_answered(struct query *query, const struct rpc_message *response)
         scan_string_is(scan_get(response->result, "resultType"), "input_required")) {
         fail(forward, session, "it asks for input, which it can do only at its own URL");
     } else if (response) {
+        buf_reserve(&out, ENVELOPE_BYTES + response->result.len);
         emit_open_message(&out, forward->id, NULL);
         emit_member(&out, "error", response->error);
         if (!response->error.data) {

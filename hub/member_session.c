@@ -67,6 +67,7 @@ static struct query *new_request(struct member_session *session, const char *met
     if (!query)
         return NULL;
     query->number = ++session->last_number;
+    buf_reserve(&query->body, ENVELOPE_BYTES + params.len);
     emit_open_message(&query->body, span_of_number(query->number, &digits), method);
     emit_member(&query->body, "params", params);
     emit_close(&query->body);

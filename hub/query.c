@@ -10,7 +10,8 @@
 #include <stdio.h>
 
 enum {
-    ABANDONED_MS = 1000
+    ABANDONED_MS = 1000,
+    USUAL_HEAD_BYTES = 512,
 };
 
 struct query *query_new(struct member_session *session, enum http_method method)
@@ -195,6 +196,14 @@ static void on_done(void *arg, int result)
     }
 }
 
+static void add_header(struct buf *head, const char *start, const char *value)
+{
+    if (str_empty(value))
+        return;
+    buf_add_str(head, start);
+    buf_add_str(head, value);
+}
+
 static void add_name_header(struct buf *head, const char *name)
 {
     size_t len = strlen(name);
@@ -249,6 +258,7 @@ void query_send(struct query *query, struct hub_front *front, struct http_client
     query->splitter = (struct sse_splitter){ 0 };
     query->why[0] = '\0';
 
+    buf_reserve(&head, USUAL_HEAD_BYTES);
     buf_add_str(&head, http_method_name(query->method));
     buf_add_str(&head, " /mcp/");
     for (const unsigned char *at = (const unsigned char *)session->member->id; *at; at++) {
@@ -265,10 +275,8 @@ void query_send(struct query *query, struct hub_front *front, struct http_client
     }
     buf_add_str(&head, "\r\nContent-Length: ");
     buf_add_u64(&head, body->len);
-    if (session->id)
-        buf_addf(&head, "\r\nMcp-Session-Id: %s", session->id);
-    if (session->version[0])
-        buf_addf(&head, "\r\nMCP-Protocol-Version: %s", session->version);
+    add_header(&head, "\r\nMcp-Session-Id: ", session->id);
+    add_header(&head, "\r\nMCP-Protocol-Version: ", session->version);
     if (query->no_wake)
         buf_add_str(&head, "\r\n" NO_WAKE_HEADER ": 1");
     if (query->as_lister)

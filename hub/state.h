@@ -31,6 +31,10 @@
 
 #define NO_SPAN ((struct span){ 0 })
 
+enum {
+    ENVELOPE_BYTES = 128 /* room for all of a usual message but its params or its result */
+};
+
 enum list_kind {
     LIST_TOOLS,
     LIST_PROMPTS,

@@ -52,6 +52,12 @@ struct audit_call *audit_call_begin(const struct http_request *req, struct endpo
         .is_tool_call = message->method == RPC_TOOLS_CALL,
         .arguments_len = endpoint->settings->audit_values ? message->arguments.len : 0,
     };
+    /* A hub reports nothing: the member's worker does. */
+    if (endpoint->in_hub) {
+        if (endpoint->settings->sampling.on)
+            trace_relay(&call->trace, req, message);
+        return call;
+    }
     if (endpoint->settings->sampling.on) {
         trace_begin(&call->trace, &endpoint->settings->sampling, req, message);
         call->trace.report.came_us = ingress_held_since_us(req) ?: call->started_us;
@@ -111,9 +117,9 @@ void audit_call_end(struct audit_call *call, enum call_outcome outcome, const ch
 
     const struct span text = { response, len };
     struct endpoint *endpoint = call->endpoint;
-    struct msg *m = endpoint_report(endpoint, ENTRY_CALL);
+    struct msg *m = endpoint->in_hub ? NULL : endpoint_report(endpoint, ENTRY_CALL);
 
-    if (outcome == AUDIT_OK && call->is_tool_call && reports_tool_error(text))
+    if (m && outcome == AUDIT_OK && call->is_tool_call && reports_tool_error(text))
         outcome = AUDIT_ERROR;
     if (m) {
         buf_add(&m->body, call->fields.body.data, call->fields.body.len);

@@ -35,6 +35,15 @@ void trace_begin(struct trace *trace, const struct trace_sampling *sampling,
     traceparent_format(&own, trace->parent);
 }
 
+void trace_relay(struct trace *trace, const struct http_request *req,
+                 const struct rpc_message *message)
+{
+    struct traceparent parent;
+
+    if (find_parent(req, message, &parent))
+        traceparent_format(&parent, trace->parent);
+}
+
 void trace_write_request(struct buf *out, const struct rpc_message *request, const char *parent)
 {
     emit_open(out, request->text, KEYS("params"));

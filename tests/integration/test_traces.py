@@ -5,6 +5,7 @@ import json
 import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import pytest
 
@@ -118,6 +119,23 @@ def test_the_server_is_told_of_our_span_and_the_caller_decides_what_is_sampled(m
     assert quiet.split("-")[2] not in spans and TRACE not in fresh
     assert spans[fresh.split("-")[2]]["parentSpanId"] == ""
     assert [s["status"]["code"] for s in spans.values() if s["name"].endswith("last")] == [2]
+
+
+def test_a_call_through_the_one_url_is_a_child_of_the_callers_span(make_daemon, collector):
+    daemon = make_daemon(OTEL_EXPORTER_OTLP_ENDPOINT=collector.url)
+    daemon.create(puppet_spec(), id="member")
+    client = Session(SimpleNamespace(daemon=daemon, path="/mcp"))
+
+    in_meta = tool_call("member__echo")
+    in_meta["params"]["_meta"] = {"traceparent": SAMPLED}
+    client.answer(in_meta)
+    daemon.api.post("/mcp", tool_call("member__meta"),
+                    headers={**client.headers(), "Traceparent": SAMPLED})
+    client.use("member__whoami")
+
+    parents = {span["name"]: span["parentSpanId"] for span in collector.spans("whoami")}
+    assert [parents[f"tools/call {tool}"] for tool in ("echo", "meta", "whoami")] == [
+        PARENT, PARENT, ""]
 
 
 def test_without_a_collector_the_callers_traceparent_passes_as_it_is(module_daemon):
