@@ -18,6 +18,7 @@ fuzzer_parts = {
   'front': files('fuzz/rig.c', 'fuzz/peers.c', 'fuzz/front_rig.c'),
   'hub': files('fuzz/rig.c'),
   'proxy': files('fuzz/rig.c'),
+  'snapshot': files('fuzz/rig.c', 'fuzz/workers/launcher.c'),
   'upstream': files('fuzz/rig.c', 'fuzz/peers.c', 'fuzz/front_rig.c'),
   'workers': files('fuzz/rig.c', 'fuzz/peers.c', 'fuzz/workers/launcher.c',
     'fuzz/workers/store.c'),

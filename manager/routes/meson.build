@@ -33,3 +33,4 @@ manager_sources += files(
   'workspaces.c',
 )
 manager_sources += console_source
+fuzzers += 'snapshot'

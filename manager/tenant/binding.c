@@ -194,8 +194,9 @@ static int read_stored(const char *line, size_t len, struct binding *ret, struct
         binding_parse(json, &binding, err) < 0)
         return error_code(err);
     binding.since_ms = json_get_u64(json, "since_ms", 0);
-    if (str_set(&binding.placeholder, json_get_str(json, "placeholder")) < 0 ||
-        !binding.placeholder)
+    if (!json_get_str(json, "placeholder"))
+        return error_say(err, EBADMSG, "its binding is damaged");
+    if (str_set(&binding.placeholder, json_get_str(json, "placeholder")) < 0)
         return error_oom(err);
     *ret = binding;
     binding = (struct binding){ 0 };

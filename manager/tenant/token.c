@@ -288,7 +288,8 @@ static int load_row(const struct store_row *row, void *userdata, struct error *e
 
     const char *instances = store_row_text(row, 5);
     AUTO_JSON cJSON *json = NULL;
-    if (token_parse_role(store_row_text(row, 4), &token->principal.role, err) < 0 ||
+    if (strlen(store_row_text(row, 2)) != TOKEN_HASH_LENGTH ||
+        token_parse_role(store_row_text(row, 4), &token->principal.role, err) < 0 ||
         json_parse(instances, strlen(instances), JSON_DEFAULT_DEPTH, &json, err) < 0 ||
         json_to_strv(json, &token->principal.instances) < 0) {
         /* No secret hashes to an id, so it opens nothing, yet can be listed and revoked. */
