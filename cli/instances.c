@@ -90,17 +90,6 @@ static int delete_instance(const struct cli_args *args, const cJSON *instance, s
                    client_path("/instances/%s", json_get_str(instance, "instance_id")), err);
 }
 
-/* An update that finds nothing newer succeeds too. */
-static void tell_update(const cJSON *before, const cJSON *after)
-{
-    const char *version = json_get_str(after, "package") ?: json_get_str(after, "image_digest");
-    const bool same = json_get_u64(before, "revision", 0) == json_get_u64(after, "revision", 0);
-
-    if (version)
-        output_line(stderr, "%s %s %s", json_get_str(before, "name"),
-                    same ? "stays on" : "is now on", version);
-}
-
 static int act_on(const struct cli_args *args, const char *name, const char *action,
                   struct error *err)
 {
@@ -114,7 +103,7 @@ static int act_on(const struct cli_args *args, const char *name, const char *act
         action ? client_call("POST", client_path("/instances/%s/%s", id, action), NULL, &reply, err)
                : delete_instance(args, instance, err);
     if (r >= 0 && streq(action, "update"))
-        tell_update(instance, reply);
+        revisions_tell(instance, reply);
     return r < 0 ? error_wrap(err, "%s", name) : 0;
 }
 

@@ -75,10 +75,24 @@ const struct cli_command command_history = {
     .run = history,
 };
 
+void revisions_tell(const cJSON *before, const cJSON *after)
+{
+    const char *version = json_get_str(after, "package") ?: json_get_str(after, "image_digest");
+    const char *name = json_get_str(before, "name");
+    const uint64_t revision = json_get_u64(after, "revision", 0);
+
+    if (revision != json_get_u64(before, "revision", 0))
+        output_line(stderr, "%s is now on %s%srevision %" PRIu64, name, version ?: "",
+                    version ? ", as " : "", revision);
+    else if (version)
+        output_line(stderr, "%s stays on %s", name, version);
+}
+
 static int rollback(const struct cli_args *args, struct error *err)
 {
     AUTO_JSON cJSON *body = cJSON_CreateObject();
     AUTO_JSON cJSON *instance = NULL;
+    AUTO_JSON cJSON *reply = NULL;
     uint64_t revision;
 
     if (args->operands[1] && parse_uint(args->operands[1], 1, UINT32_MAX, &revision, err) < 0)
@@ -88,8 +102,9 @@ static int rollback(const struct cli_args *args, struct error *err)
     if (client_find_operand(args, &instance, err) < 0 ||
         client_call("POST",
                     client_path("/instances/%s/rollback", json_get_str(instance, "instance_id")),
-                    body, NULL, err) < 0)
+                    body, &reply, err) < 0)
         return error_code(err);
+    revisions_tell(instance, reply);
     output_line(stdout, "%s", args->operands[0]);
     return 0;
 }

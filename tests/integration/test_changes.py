@@ -300,7 +300,8 @@ def test_the_last_three_images_are_kept_and_need_no_registry(make_daemon):
     assert entries[0]["current"] and entries[0]["changed"] == ["image_digest"]
 
     assert "not kept" in daemon.cli("rollback", instance.id, "1", check=False).stderr
-    daemon.cli("rollback", instance.id, "2")
+    told = daemon.cli("rollback", instance.id, "2").stderr
+    assert told == f"{instance.id} is now on {versions[2].digest}, as revision 5\n"
     assert images.shell(instance, "cat /version") == "2"
     daemon.cli("rollback", instance.id)
     assert images.shell(instance, "cat /version") == "4"
@@ -351,6 +352,7 @@ def test_a_rollback_is_authorised_like_any_change_and_shows_no_value(module_daem
     daemon.cli("workspace", "set", "acme", "--mounts", scratch)
     daemon.api.with_token(new_token(daemon, "acme", "--role", "manage")).post(path, expect=200)
     assert instance.sh("echo $A").stdout == "marker-value\n"
+    assert daemon.cli("rollback", instance.id).stderr == f"{instance.id} is now on revision 4\n"
 
 
 @pytest.mark.parametrize("queued", [["restart"], ["update"], ["stop", "start"]], ids=" ".join)
