@@ -72,13 +72,26 @@ static void reader_end(struct audit_reader *reader, bool complete)
     free(reader);
 }
 
-static bool may_see(const struct api_request *req, struct span record)
+/* An earlier workspace of that id may have been another tenant's. */
+static bool existed_at(struct manager *manager, const char *id, const char *time)
+{
+    const struct workspace *workspace = workspace_find(manager, id);
+    char created[CLOCK_TEXT_SIZE];
+
+    if (!workspace)
+        return false;
+    clock_format(workspace->created_at_ms, created);
+    return strcmp(time, created) >= 0;
+}
+
+static bool may_see(const struct api_request *req, struct span record, const char *time)
 {
     char workspace[VALUE_SIZE], instance[VALUE_SIZE];
 
     if (req->caller.access == API_ADMIN)
         return true;
-    if (scan_string_copy(scan_get(record, "workspace"), workspace, sizeof(workspace)) <= 0)
+    if (scan_string_copy(scan_get(record, "workspace"), workspace, sizeof(workspace)) <= 0 ||
+        !existed_at(req->manager, workspace, time))
         return false;
     if (scan_string_copy(scan_get(record, "instance"), instance, sizeof(instance)) > 0)
         return api_may_see_instance(req, workspace, instance);
@@ -98,7 +111,7 @@ static bool is_wanted(const struct audit_reader *reader, const char *line, size_
         if (reader->wanted[i][0] &&
             !scan_string_is(scan_get(record, filter_names[i]), reader->wanted[i]))
             return false;
-    return may_see(reader->req, record);
+    return may_see(reader->req, record, time);
 }
 
 static void count_backwards(struct audit_reader *reader)

@@ -213,6 +213,19 @@ def test_a_busy_workspace_does_not_shorten_anothers_history(make_daemon):
     wait_for(lambda: len(records(daemon, "--tool", "read_file")) == 1, "the removed one's to go")
 
 
+def test_a_new_workspace_does_not_read_its_namesakes_records(module_daemon):
+    daemon = module_daemon
+    for tool in ("earlier", "later"):
+        daemon.api.delete("/workspaces/reused")
+        daemon.create(http_spec(), workspace="reused").mcp.call(tool)
+        records(daemon, "--tool", tool, count=1)
+
+    api = daemon.api.with_token(new_token(daemon, "reused", "--role", "manage"))
+    text = api.get("/audit", expect=200).text
+    assert "later" in text and "earlier" not in text
+    assert text.count('"POST /instances"') == 1
+
+
 def test_each_change_is_recorded_with_who_made_it(module_daemon):
     daemon = module_daemon
     token = new_token(daemon, "team", "--role", "manage", "--name", "lead")
