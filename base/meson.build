@@ -23,3 +23,5 @@ base_dep = declare_dependency(link_with: base_lib, dependencies: base_deps)
 
 test_deps += base_dep
 unit_tests += 'base'
+
+embed = find_program('embed.sh')

@@ -1,12 +1,6 @@
-/* The console's files, which embed.sh compiles into the manager. */
+/* The console's files, which are compiled into the manager. */
 #pragma once
 
-#include <stddef.h>
+#include "base/embedded.h"
 
-struct console_file {
-    const char *name; /* NULL after the last */
-    const unsigned char *data;
-    size_t len;
-};
-
-extern const struct console_file console_files[];
+extern const struct embedded_file console_files[];

@@ -1,5 +1,5 @@
 console_source = custom_target('console_files', output: 'files.c', capture: true,
-  command: [find_program('embed.sh'), '@INPUT@'],
+  command: [embed, 'console_files', '@INPUT@'],
   input: files(
     'account.js',
     'add.js',

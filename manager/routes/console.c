@@ -40,7 +40,7 @@ static const char *type_of(const char *name)
 static void handle_file(struct api_request *req)
 {
     const char *name = req->params[0] ?: "index.html";
-    const struct console_file *file = console_files;
+    const struct embedded_file *file = console_files;
     struct http_request *http = req->http;
 
     /* The page's links are relative, so that it works under any base path. */

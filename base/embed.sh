@@ -1,9 +1,11 @@
 #!/bin/sh
-# Prints the C source of files.h's table, for the files that are named.
+# Prints the C source of a table (embedded.h) with the files that are named.
+#   embed.sh TABLE FILE...
 set -eu
 
-echo '#include "console/files.h"'
-echo 'const struct console_file console_files[] = {'
+echo '#include "base/embedded.h"'
+echo "const struct embedded_file $1[] = {"
+shift
 for file; do
     echo "{ \"${file##*/}\", (const unsigned char *)"
     od -An -v -tx1 "$file" | sed 's/ /\\x/g; s/.*/"&"/'
