@@ -1,4 +1,5 @@
 manager_sources += files(
+  'certificate.c',
   'database.c',
   'metrics.c',
   'postgres.c',
