@@ -4,6 +4,7 @@
 
 #include "base/str.h"
 #include "front/cookie.h"
+#include "front/forward.h"
 #include "front/origin.h"
 #include "http/url.h"
 
@@ -29,6 +30,8 @@ bool admit_hides(const struct http_request *req, const struct http_field *field)
 {
     const struct connection *c = connection_of(req);
 
+    if (http_field_is(field, FORWARD_CALLER_HEADER))
+        return !c->from_host || c->progress.upstream->tenant;
     if (http_field_is(field, "Cookie"))
         return c->progress.upstream->tenant;
     if (!http_field_is(field, "Authorization"))
@@ -123,12 +126,25 @@ static bool identify_hub(struct connection *c, const struct route *route, const 
         return true;
     } else {
         const char *hash = lender->credential->hash;
-        struct credential *found =
-            credential_find_token(front, hash) ?: map_get(&front->sign_in.verified, hash);
+        struct credential *found = lender->credential; /* another host has vouched for it */
+        if (*hash)
+            found = credential_find_token(front, hash) ?: map_get(&front->sign_in.verified, hash);
         if (accept_credential(c, found, &err) == 0)
             return true;
         reply_error(c, 401, "unauthorized", "%s", err.text);
     }
+    return false;
+}
+
+/* As identify(), for a request that another host has checked and forwarded. */
+static bool identify_forwarded(struct connection *c)
+{
+    CLEANUP(credential_releasep) struct credential *found = NULL;
+    struct error err;
+
+    if (fleet_read_caller(c, &found, &err) == 0 && accept_credential(c, found, &err) == 0)
+        return true;
+    refuse_caller(c, err.text, error_code(&err));
     return false;
 }
 
@@ -250,7 +266,8 @@ static const char *find_outer_host(const struct connection *c)
 
 /* Copies what the backend is to be told, since the manager may replace it while the request waits.
  */
-static bool keep_facts(struct connection *c, const struct target *target, bool for_mcp)
+static bool keep_facts(struct connection *c, const struct target *target, const char *key,
+                       bool for_worker)
 {
     const struct credential *credential = c->progress.credential;
     const struct front_settings *settings = &c->front->settings;
@@ -270,14 +287,18 @@ static bool keep_facts(struct connection *c, const struct target *target, bool f
         req->caller.access =
             principal_role_in(&credential->principal, target->tenant->id, &target->tenant->team);
     add_fact(facts, ""); /* ends the tools */
-    if (!for_mcp && credential && principal_is_signed_in(req->caller.id))
+    if (!for_worker && credential && principal_is_signed_in(req->caller.id))
         STRV_FOREACH(group, &credential->principal.groups)
             buf_addf(facts, "%s\n", group);
     add_fact(facts, ""); /* ends the groups */
-    add_fact(facts, target ? target->key : "");
-    add_fact(facts, base_path ?: "");
+    add_fact(facts, key);
+    if (c->from_host)
+        fleet_add_claim(c, "base", facts);
+    add_fact(facts, c->from_host ? "" : base_path ?: "");
     /* The public URL knows of a front proxy's TLS; the Unix socket's Host was never checked. */
-    if (c->local || c->hub || base_path) {
+    if (c->from_host) {
+        fleet_add_claim(c, "origin", facts);
+    } else if (c->local || c->hub || base_path) {
         const char *path = url_split(settings->public_url, &authority, &len);
         buf_add(facts, settings->public_url, path ? (size_t)(path - settings->public_url) : 0);
     } else {
@@ -298,18 +319,64 @@ static bool keep_facts(struct connection *c, const struct target *target, bool f
     return true;
 }
 
+static void relay(struct connection *c, struct upstream *upstream, bool has_facts)
+{
+    if (has_facts)
+        upstream_assign(c, upstream);
+    else
+        reply_error(c, 503, "out_of_memory", "there is no memory for the request");
+}
+
+static void relay_elsewhere(struct connection *c, const char *workspace)
+{
+    struct upstream *way = fleet_find_way(c);
+
+    if (way)
+        relay(c, way, keep_facts(c, NULL, workspace, false));
+}
+
+static void relay_to_instance(struct connection *c, const char *name)
+{
+    const struct target *target = find_target(c, name);
+
+    if (target && map_get(&c->front->directory.routes, target->tenant->id))
+        relay_elsewhere(c, target->tenant->id);
+    else if (target)
+        relay(c, &target->tenant->worker, keep_facts(c, target, target->key, true));
+}
+
+static void relay_to_hub(struct connection *c)
+{
+    CLEANUP(tenant_releasep) struct tenant *hub = hubs_admit(c);
+    AUTO_BUF struct buf host = { 0 };
+
+    if (hub && fleet_find_session_host(c, &host))
+        relay_elsewhere(c, buf_str(&host));
+    else if (hub)
+        relay(c, &hub->worker, keep_facts(c, NULL, "", true));
+}
+
 void admit(struct connection *c)
 {
     struct front *front = c->front;
-    const struct target *target = NULL;
-    CLEANUP(tenant_releasep) struct tenant *hub = NULL;
     struct router_match match;
     int found = router_find(&front->router, c->request.method, c->request.path, &match);
     const struct route *route = match.route < 0 ? NULL : &front->routes[match.route];
 
     /* Who is calling comes first, so that a stranger learns nothing of the routes. */
-    if (c->hub ? !identify_hub(c, route, match.params[0])
-               : sign_in_serve_metadata(c) || !cors_admit(c) || !identify(c, route))
+    if (front->closing && c->from_host) {
+        fleet_send_back(c);
+        return;
+    }
+    if (front->cut_off && !c->local) {
+        reply_error(c, 503, "host_cut_off",
+                    "this host has not reached the fleet's database for BULKHEAD_FLEET_GRACE, and "
+                    "may have missed a revocation");
+        return;
+    }
+    if (c->hub         ? !identify_hub(c, route, match.params[0])
+        : c->from_host ? !identify_forwarded(c)
+                       : sign_in_serve_metadata(c) || !cors_admit(c) || !identify(c, route))
         return;
     if (!charge_caller(c, route))
         return;
@@ -325,13 +392,11 @@ void admit(struct connection *c)
                         : "a token with the role \"manage\", or a workspace's manager");
         return;
     }
-    if (route->for_mcp &&
-        (match.params[0] ? !(target = find_target(c, match.params[0])) : !(hub = hubs_admit(c))))
-        return;
-
     c->request.rest = *match.rest ? match.rest : strchr(c->request.path, '\0');
-    if (keep_facts(c, target, route->for_mcp))
-        upstream_assign(c, target ? &target->tenant->worker : hub ? &hub->worker : &front->manager);
+    if (!route->for_mcp)
+        relay(c, &front->manager, keep_facts(c, NULL, "", false));
+    else if (match.params[0])
+        relay_to_instance(c, match.params[0]);
     else
-        reply_error(c, 503, "out_of_memory", "there is no memory for the request");
+        relay_to_hub(c);
 }

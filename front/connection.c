@@ -379,7 +379,8 @@ static void release(struct duplex *duplex)
     free(c);
 }
 
-void connection_new(struct front *front, int fd, bool local, struct tenant *hub)
+void connection_new(struct front *front, int fd, struct ssl_ctx_st *tls, bool local,
+                    struct tenant *hub)
 {
     static const struct duplex_ops ops = {
         .on_input = on_input,
@@ -394,12 +395,13 @@ void connection_new(struct front *front, int fd, bool local, struct tenant *hub)
         return;
     }
     if (duplex_open(&c->duplex, front->base, fd, &ops) < 0 ||
-        (front->tls && !local && !hub && tls_accept(front->tls, &c->duplex) < 0)) {
+        (tls && tls_accept(tls, &c->duplex) < 0)) {
         duplex_dispose(&c->duplex);
         return;
     }
     c->front = front;
     c->local = local;
+    c->from_host = tls && tls != front->tls;
     if ((c->hub = tenant_hold(hub)))
         c->hub->hub.connections++;
     TAILQ_INSERT_TAIL(&front->connections, c, link);
@@ -438,6 +440,13 @@ static void miss_read_deadline(struct connection *c)
         duplex_fail(&c->duplex, ETIMEDOUT);
 }
 
+bool connection_is_listening(const struct connection *c)
+{
+    return c->progress.responding &&
+           (mux_is_endless(&c->request, c->progress.events) ||
+            streq(http_header(&c->request, "Mcp-Method"), "subscriptions/listen"));
+}
+
 /* A call that was admitted gets its answer, but what has no end must show a fresh token. */
 static bool has_outlived_token(const struct connection *c)
 {
@@ -445,9 +454,7 @@ static bool has_outlived_token(const struct connection *c)
 
     if (!progress->credential || !principal_has_expired(&progress->credential->principal))
         return false;
-    return c->tunnel || (progress->responding &&
-                         (mux_is_endless(&c->request, progress->events) ||
-                          streq(http_header(&c->request, "Mcp-Method"), "subscriptions/listen")));
+    return c->tunnel || connection_is_listening(c);
 }
 
 void connection_tick(struct connection *c, uint64_t now_ms)

@@ -59,6 +59,7 @@ static void drop_token(struct front *front, const char *hash, bool revoked)
         return;
     if (credential == front->directory.admin)
         front->directory.admin = NULL;
+    map_remove(&front->directory.token_ids, credential->principal.id);
     if (revoked)
         server_disconnect(front, bears_id, credential->principal.id);
     credential_release(credential);
@@ -92,8 +93,7 @@ static bool take_token(struct front *front, struct msg *m)
         return false;
     if (principal->role == API_ADMIN)
         directory->admin = credential;
-    credential = NULL;
-    return true;
+    return map_put(&directory->token_ids, principal->id, take_ptr(credential)) == 0;
 }
 
 struct credential *credential_find_token(const struct front *front, const char *hash)

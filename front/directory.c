@@ -188,6 +188,7 @@ void directory_unlist(struct front *front)
     hubs_note_change(front, NULL);
     map_each(&directory->credentials, unlist, &directory->unlisted_credentials);
     map_each(&directory->teams, unlist, &directory->unlisted_teams);
+    map_each(&directory->routes, unlist, &directory->unlisted_routes);
     map_each(&directory->targets, unlist, &directory->unlisted_targets);
 }
 
@@ -202,6 +203,7 @@ void directory_sweep(struct front *front)
 
     hubs_note_change(front, NULL);
     credentials_sweep(front);
+    fleet_sweep_routes(front);
     map_each(&directory->unlisted_targets, sweep_target, front);
     map_done(&directory->unlisted_targets);
 }

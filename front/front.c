@@ -58,6 +58,7 @@ static bool take_settings(struct front *front, struct msg *m)
     front_settings_done(&front->settings);
     front->settings = settings;
     settings = (struct front_settings){ 0 };
+    front->cut_off = false;
     sign_in_forget(front);
     directory_unlist(front);
     return take_routes(front, m);
@@ -99,7 +100,7 @@ static bool hear_manager(void *arg, struct msg *m)
         server_close(front);
         return true;
     default:
-        return directory_receive(front, m);
+        return fleet_receive(front, m);
     }
 }
 
@@ -153,6 +154,7 @@ void front_free(struct front *front)
         return;
     server_stop(front);
 
+    fleet_stop_front(front);
     upstream_part(&front->manager);
     sign_in_forget(front);
     jwt_keys_done(&front->sign_in.keys);

@@ -61,7 +61,7 @@ static int start(struct process *p, struct error *err)
         return error_set(err, errno, "create the event loop");
     /* Both read files. */
     tzset();
-    if (getenv(FRONT_TLS_VARIABLE) && tls_prepare(err) < 0)
+    if ((getenv(FRONT_TLS_VARIABLE) || getenv(FRONT_FLEET_VARIABLE)) && tls_prepare(err) < 0)
         return error_code(err);
     if (front_new(p->base, &config, &p->front, err) < 0 ||
         channel_new(p->base, SUPPLY_FD, on_supply, p, &p->supply, err) < 0)

@@ -33,6 +33,19 @@ enum front_type {
     FRONT_AUTH_FAILED,
     FRONT_WANT_KEYS,
     FRONT_USED, /* principal; at its first request, and then at most once a minute */
+
+    /* From the manager, in a fleet. */
+    FRONT_IDENTITY,   /* as hosts_set_identity() takes it */
+    FRONT_ROUTE,      /* workspace, the host that has it or "" while it is on its way */
+    FRONT_ROUTE_GONE, /* workspace; it is here, or nowhere */
+    FRONT_CUT_OFF,    /* whether BULKHEAD_FLEET_GRACE is over */
+    FRONT_ASK_BUSY,   /* workspace */
+    FRONT_DIALLED,    /* host; fd, unless it cannot be dialled */
+    FRONT_FROM_HOST,  /* fd: a connection to the fleet's port */
+
+    /* From a front, in a fleet. */
+    FRONT_BUSY, /* workspace; answers FRONT_ASK_BUSY only if a call to it is under way */
+    FRONT_DIAL, /* host */
 };
 
 struct front_settings {

@@ -51,7 +51,8 @@ static bool is_between_requests(const struct connection *c)
 /* Whether a request is being read, handled or sent, apart from an endless stream. */
 static bool is_busy(const struct connection *c)
 {
-    if (c->phase == PHASE_TUNNEL)
+    if (c->phase == PHASE_TUNNEL ||
+        (c->from_host && c->phase == PHASE_IDLE && duplex_queued(&c->duplex) == 0))
         return false;
     if (c->phase == PHASE_HANDLING)
         return !c->progress.responding || !mux_is_endless(&c->request, c->progress.events);
@@ -110,18 +111,39 @@ static void turn_away(int fd, bool plain)
     close(fd);
 }
 
-void server_adopt(struct front *front, int fd, bool local, struct tenant *hub)
+static void adopt(struct front *front, int fd, struct ssl_ctx_st *tls, bool local,
+                  struct tenant *hub)
 {
     size_t places = front->settings.connections + (local ? LOCAL_RESERVE : 0);
     bool full = must_make_room(front, 1, places) && !make_room(front) &&
                 caps_own(front, GAUGE_CONNECTIONS) >= places;
 
     if (full || caps_total(front, GAUGE_REQUESTS) >= places) {
-        turn_away(fd, local || hub || !front->tls);
+        turn_away(fd, !tls);
         return;
     }
     arm_sweep(front);
-    connection_new(front, fd, local, hub);
+    connection_new(front, fd, tls, local, hub);
+}
+
+void server_adopt(struct front *front, int fd, bool local, struct tenant *hub)
+{
+    adopt(front, fd, local || hub ? NULL : front->tls, local, hub);
+}
+
+void server_adopt_host(struct front *front, int fd, struct ssl_ctx_st *tls)
+{
+    adopt(front, fd, tls, false, NULL);
+}
+
+bool server_has_calls(const struct front *front, const struct upstream *upstream)
+{
+    const struct connection *c;
+
+    TAILQ_FOREACH(c, &front->connections, link)
+        if (c->progress.upstream == upstream && !connection_is_listening(c))
+            return true;
+    return false;
 }
 
 /* One at a time, so that a burst of clients spreads over the fronts. */
@@ -190,7 +212,7 @@ void server_close(struct front *front)
     front->closing = true;
     close_listener(front);
     TAILQ_FOREACH(c, &front->connections, link)
-        if (is_between_requests(c))
+        if (is_between_requests(c) && !c->from_host) /* those are sent back instead */
             duplex_fail(&c->duplex, ESHUTDOWN);
     evtimer_del(front->sweep);
     watch_closing(front);

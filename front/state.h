@@ -7,7 +7,8 @@
  * the response tunnel.c      takes over a connection that is upgraded
  *
  * front.c hears the manager. directory.c keeps what it says of instances, and credential.c what it
- * says of who may call. hubs.c lets the hub behind /mcp act for its caller. */
+ * says of who may call. hubs.c lets the hub behind /mcp act for its caller. fleet.c knows
+ * what other hosts have. */
 #pragma once
 
 #include "base/loop.h"
@@ -15,6 +16,7 @@
 #include "base/trunk.h"
 #include "front/front.h"
 #include "front/protocol.h"
+#include "http/backend.h"
 #include "http/duplex.h"
 #include "http/head.h"
 #include "http/hub.h"
@@ -53,6 +55,7 @@ struct tenant {
     uint32_t slot;
     struct team team;
     struct hub_caller hub;
+    struct http_budget forwarded; /* of its calls to another host */
     size_t references;
     char id[];
 };
@@ -94,8 +97,10 @@ struct directory {
     struct map tenants, credentials, targets, slugs;
     struct map teams; /* the tenants that have one, held */
     struct map removed_users, removed_ids;
+    struct map token_ids; /* the credentials again */
+    struct map routes;    /* as FRONT_ROUTE has them */
     struct credential *admin;
-    struct map unlisted_credentials, unlisted_teams,
+    struct map unlisted_credentials, unlisted_teams, unlisted_routes,
         unlisted_targets; /* by the manager that is listing */
 };
 
@@ -114,6 +119,8 @@ struct front {
     struct sign_in sign_in;
     struct upstream manager;
     LIST_HEAD(, hub_caller) hubs;
+    struct front_fleet *fleet; /* NULL on a single host */
+    bool cut_off;
 
     struct tally *tally;
     unsigned index, count;
@@ -185,7 +192,7 @@ struct connection {
     struct tail tail;
     struct tunnel *tunnel;
     uint64_t read_deadline_ms, write_deadline_ms; /* 0 for none */
-    bool local;
+    bool local, from_host;
     struct tenant *hub; /* held, if it is a hub's */
 };
 
@@ -258,6 +265,29 @@ void hubs_note_change(struct front *front, const struct target *target);
 bool hubs_receive(void *upstream, struct msg *m);
 void hub_caller_done(struct hub_caller *hub);
 
+/* fleet.c */
+
+/* Takes a fleet's messages, and passes the rest to directory_receive(). */
+MUST_USE bool fleet_receive(struct front *front, struct msg *m);
+void fleet_sweep_routes(struct front *front);
+void fleet_stop_front(struct front *front);
+/* Tells the host that has forwarded the request that it was not run. */
+void fleet_send_back(struct connection *c);
+/* The way to another host, or NULL once the request has been answered. */
+struct upstream *fleet_find_way(struct connection *c);
+
+/* A session at /mcp lives on one host, which its id names. The first says whether that is another,
+ * and then appends what forward() takes for it. The second adds a hub's header to the reply, if it
+ * is the one with the id. */
+bool fleet_find_session_host(struct connection *c, struct buf *out);
+bool fleet_mark_session(struct connection *c, const struct http_field *field);
+
+/* For a request from another host. The credential is held, and NULL for a token that has ended. */
+MUST_USE int fleet_read_caller(struct connection *c, struct credential **ret_credential,
+                               struct error *err);
+/* Appends one thing that the host has said of it, and returns whether it has. */
+bool fleet_add_claim(const struct connection *c, const char *name, struct buf *out);
+
 /* sign_in.c */
 
 void sign_in_init(struct front *front);
@@ -284,6 +314,10 @@ void server_close(struct front *front);
 void server_stop(struct front *front);
 /* Serves one connected, non-blocking socket, which it takes over. `hub` may be NULL. */
 void server_adopt(struct front *front, int fd, bool local, struct tenant *hub);
+/* The same for one from another host, which must prove itself to `tls`. */
+void server_adopt_host(struct front *front, int fd, struct ssl_ctx_st *tls);
+/* Whether a request that will end by itself is under way there. */
+bool server_has_calls(const struct front *front, const struct upstream *upstream);
 /* Cuts off the calls, streams and tunnels that `match` picks. A management request that has no
  * answer yet is left to get it. */
 void server_disconnect(struct front *front,
@@ -292,7 +326,11 @@ void server_disconnect(struct front *front,
 /* connection.c */
 
 void connection_install(llhttp_settings_t *settings);
-void connection_new(struct front *front, int fd, bool local, struct tenant *hub);
+/* `tls` and `hub` may be NULL. */
+void connection_new(struct front *front, int fd, struct ssl_ctx_st *tls, bool local,
+                    struct tenant *hub);
+/* Whether its response has begun, and has no end to wait for. */
+bool connection_is_listening(const struct connection *c);
 /* Ends the current request, once its response is queued, and gets ready for the next. */
 void connection_finish(struct connection *c);
 /* For a request that waited before it was admitted, and has no upstream now. */

@@ -73,7 +73,7 @@ bool tls_configure(SSL_CTX *context)
 
 int tls_context_new(const char *chain, const char *key, SSL_CTX **ret_context, struct error *err)
 {
-    CLEANUP(SSL_CTX_freep) SSL_CTX *context = SSL_CTX_new(TLS_server_method());
+    CLEANUP(SSL_CTX_freep) SSL_CTX *context = SSL_CTX_new(TLS_method());
 
     if (!context)
         return error_set(err, ENOMEM, "set up TLS");
@@ -86,6 +86,24 @@ int tls_context_new(const char *chain, const char *key, SSL_CTX **ret_context, s
     ERR_clear_error();
     if (!use_key(context, key))
         return fail(err, EKEYREJECTED);
+    *ret_context = take_ptr(context);
+    return 0;
+}
+
+int tls_context_new_mutual(const char *identity, SSL_CTX **ret_context, struct error *err)
+{
+    CLEANUP(SSL_CTX_freep) SSL_CTX *context = NULL;
+    STACK_OF(X509) *chain = NULL;
+
+    if (tls_context_new(identity, identity, &context, err) < 0)
+        return error_code(err);
+    if (!SSL_CTX_get0_chain_certs(context, &chain) || sk_X509_num(chain) != 1)
+        return error_say(err, EINVAL, "it does not end with the authority's certificate");
+    if (!X509_STORE_add_cert(SSL_CTX_get_cert_store(context), sk_X509_value(chain, 0)) ||
+        !SSL_CTX_build_cert_chain(context, 0) || !SSL_CTX_set_num_tickets(context, 0) ||
+        !SSL_CTX_set_min_proto_version(context, TLS1_3_VERSION))
+        return fail(err, EINVAL);
+    SSL_CTX_set_verify(context, SSL_VERIFY_PEER | SSL_VERIFY_FAIL_IF_NO_PEER_CERT, NULL);
     *ret_context = take_ptr(context);
     return 0;
 }

@@ -14,6 +14,11 @@ MUST_USE int tls_prepare(struct error *err);
  * -EKEYREJECTED for the key. The caller frees the result with tls_context_free(). */
 MUST_USE int tls_context_new(const char *chain, const char *key, struct ssl_ctx_st **ret_context,
                              struct error *err);
+
+/* For both sides of a connection between two hosts, which must each show a certificate of the
+ * authority. The text has a certificate, its key, and last the authority's certificate. */
+MUST_USE int tls_context_new_mutual(const char *identity, struct ssl_ctx_st **ret_context,
+                                    struct error *err);
 void tls_context_free(struct ssl_ctx_st *context);
 
 /* Makes a new duplex the server's side of a TLS connection. Returns 0 or -ENOMEM. */

@@ -12,6 +12,7 @@
 
 #include "base/fd.h"
 #include "base/log.h"
+#include "front/forward.h"
 
 enum {
     /* A request this small may pass those that wait for room, until the trunk holds the second. */
@@ -252,7 +253,8 @@ static bool is_workers(const struct connection *c, const struct http_field *fiel
         http_field_is(field, "www-authenticate"))
         return false;
     /* The second would steer an nginx in front of us. */
-    return !has_prefix(field, "access-control-") && !has_prefix(field, "x-accel-");
+    return !has_prefix(field, "access-control-") && !has_prefix(field, "x-accel-") &&
+           !has_prefix(field, FORWARD_HEADER_PREFIX);
 }
 
 /* Stricter than for a request, since a browser guesses the type if the value is malformed. */
@@ -280,7 +282,8 @@ static bool take_head(struct connection *c, struct msg *m)
     bool from_worker = c->progress.upstream->tenant;
     size_t own_len = c->reply_fields.len;
     for (struct http_field field; mux_next_field(&at, end, &field);)
-        if (!http_field_frames(&field) && (!from_worker || is_workers(c, &field)))
+        if (!http_field_frames(&field) && (!from_worker || is_workers(c, &field)) &&
+            !fleet_mark_session(c, &field))
             reply_add_header(c, field.name, field.value);
     if (at != end) {
         c->reply_fields.len = own_len;

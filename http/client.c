@@ -40,7 +40,12 @@ struct http_pool {
 
 static bool is_interim(const llhttp_t *parser)
 {
-    return parser->status_code < 200;
+    return parser->status_code < 200 && parser->status_code != 101;
+}
+
+static bool is_upgraded(const struct http_client *client)
+{
+    return client->complete && client->parser.status_code == 101;
 }
 
 static int on_headers_complete(llhttp_t *parser)
@@ -53,13 +58,15 @@ static int on_headers_complete(llhttp_t *parser)
         .length = parser->content_length,
     };
 
-    if (response.status < 100 || response.status == 101 || response.status > 599)
+    if (response.status < 100 || (response.status == 101 && !client->hooks->on_sent) ||
+        response.status > 599)
         return -1;
     if (is_interim(parser))
         return 1;
 
     /* 1 tells the parser that no body follows, whatever the headers say. */
-    int verdict = client->bodiless || response.status == 204 || response.status == 304;
+    int verdict = client->bodiless || response.status == 101 || response.status == 204 ||
+                  response.status == 304;
     client->hooks->on_head(client->arg, &response);
     return client->duplex.fd < 0 ? -1 : verdict;
 }
@@ -137,8 +144,8 @@ static void end_exchange(struct http_client *client, int result)
     void *arg = client->arg;
 
     /* Bytes left over on either side would be taken for a part of the next exchange. */
-    if (result == 0 && client->keep_alive && !duplex->ended && duplex->input_len == 0 &&
-        duplex_queued(duplex) == 0 && pool->idle_count < IDLE_MAX) {
+    if (result == 0 && client->keep_alive && !is_upgraded(client) && !duplex->ended &&
+        duplex->input_len == 0 && duplex_queued(duplex) == 0 && pool->idle_count < IDLE_MAX) {
         client->idle_since_ms = clock_now_ms();
         TAILQ_INSERT_HEAD(&pool->idle, client, link);
         pool->idle_count++;
@@ -158,7 +165,13 @@ static void on_input(struct duplex *duplex)
         return;
     }
 
-    size_t used;
+    size_t used = duplex->input_len;
+    if (is_upgraded(client)) {
+        duplex_consume(duplex, used);
+        client->hooks->on_body(client->arg, duplex->input - used, used);
+        return;
+    }
+
     client->answered = true;
     int r = head_parse(&client->parser, duplex->input, duplex->input_len,
                        client->pool->max_head_bytes, &used);
@@ -170,12 +183,16 @@ static void on_input(struct duplex *duplex)
         end_exchange(client, r == -EBADMSG ? r : -EMSGSIZE);
     else if (client->complete && is_interim(&client->parser))
         await_response(client);
-    else if (client->complete)
+    else if (client->complete && !is_upgraded(client))
         end_exchange(client, 0);
 }
 
-static void on_sent(UNUSED struct duplex *duplex, UNUSED bool progress)
+static void on_sent(struct duplex *duplex, UNUSED bool progress)
 {
+    const struct http_client *client = CONTAINER_OF(duplex, struct http_client, duplex);
+
+    if (client->hooks && client->hooks->on_sent && duplex_queued(duplex) == 0)
+        client->hooks->on_sent(client->arg);
 }
 
 static void on_end(struct duplex *duplex, int error)
@@ -274,6 +291,11 @@ void http_client_begin(struct http_client *client, enum http_method method,
 void http_client_write(struct http_client *client, const void *data, size_t len)
 {
     duplex_write(&client->duplex, data, len);
+}
+
+struct duplex *http_client_duplex(struct http_client *client)
+{
+    return &client->duplex;
 }
 
 void http_client_pause(struct http_client *client)

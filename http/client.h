@@ -7,13 +7,14 @@
 
 #include "http/http.h"
 
+struct duplex;
 struct event_base;
 struct http_client;
 struct http_pool;
 
 /* Good only during on_head. */
 struct http_response {
-    int status; /* 200 or more: interim responses are skipped */
+    int status; /* interim responses are skipped */
     struct http_headers headers;
     bool has_length;
     uint64_t length;
@@ -26,6 +27,9 @@ struct http_client_hooks {
      * -EPIPE if the connection closed before its first byte, -ECONNRESET if later, -EBADMSG for one
      * that is not HTTP, -EMSGSIZE for too large a head. */
     void (*on_done)(void *arg, int result);
+    /* All that was written has left. Only with this hook is a 101 accepted: on_body then gets the
+     * connection's bytes, until it ends. */
+    void (*on_sent)(void *arg);
 };
 
 /* `closed` takes over the socket of each connection that ends. NULL without memory. */
@@ -45,6 +49,9 @@ struct http_client *http_pool_add(struct http_pool *pool, int fd);
 void http_client_begin(struct http_client *client, enum http_method method,
                        const struct http_client_hooks *hooks, void *arg);
 void http_client_write(struct http_client *client, const void *data, size_t len);
+
+/* For adding TLS, and for seeing how much is queued. */
+struct duplex *http_client_duplex(struct http_client *client);
 
 /* Backpressure on the response. One more on_body may follow a pause. */
 void http_client_pause(struct http_client *client);

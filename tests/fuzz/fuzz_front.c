@@ -1,5 +1,7 @@
-/* A front's HTTP server, fed the input through a socket as a client's requests. */
+/* A front's HTTP server, fed the input through a socket as a client's requests, or as those
+ * that another host has forwarded. */
 #include "base/str.h"
+#include "front/forward.h"
 #include "tests/fuzz/front_rig.h"
 
 #include <sys/socket.h>
@@ -9,6 +11,8 @@ enum {
     BODY_BYTES = 256,
     INPUT_BYTES = 8192
 };
+
+static bool from_host;
 
 static void check_request(const struct http_request *req)
 {
@@ -27,8 +31,10 @@ static void check_request(const struct http_request *req)
     for (size_t i = 0; i < req->headers.count; i++) {
         const struct http_field *field = &req->headers.fields[i];
         REQUIRE(!http_field_is(field, "X-Bulkhead-Authorization"));
+        REQUIRE(!http_field_is(field, FORWARD_CALLER_HEADER) || (from_host && !*req->instance_key));
         REQUIRE(!http_field_is(field, "Cookie") || !*req->instance_key);
-        REQUIRE(!http_field_is(field, "Authorization") || !streq(field->value, "Bearer secret-b"));
+        REQUIRE(from_host || !http_field_is(field, "Authorization") ||
+                !streq(field->value, "Bearer secret-b"));
     }
 }
 
@@ -65,6 +71,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     rig_begin(data, size);
     struct front *front = front_rig_start(handle, BODY_BYTES);
     server_adopt(front, rig_socket_pair(&fd), size % 11 == 0, NULL);
+    from_host = TAILQ_FIRST(&front->connections)->from_host = size % 11 == 1;
     for (size_t at = 0; at < size; at += step) {
         send(fd, data + at, MIN(step, size - at), MSG_NOSIGNAL);
         rig_settle();
