@@ -5,6 +5,7 @@
 #include "base/slug.h"
 #include "base/str.h"
 #include "cli/connection.h"
+#include "cli/output.h"
 #include "cli/remote.h"
 #include "cli/scope.h"
 #include "cli/suggest.h"
@@ -164,6 +165,8 @@ static int perform(struct daemon_request *request, const struct client_path *pat
         return fd;
     if (request->status >= 300)
         return refusal(request->status, &reply->text, err);
+    if (*request->unreachable)
+        output_warning("host %s did not answer, so this lacks what is there", request->unreachable);
     return take_fd(&fd);
 }
 

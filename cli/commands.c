@@ -14,6 +14,8 @@ extern const struct cli_command command_approve, command_audit, command_backup, 
     command_up, command_update, command_user_add, command_user_ls, command_user_rm,
     command_workspace_ls, command_workspace_rm, command_workspace_set;
 extern const struct cli_command command_cp, command_df, command_volume_ls, command_volume_rm;
+extern const struct cli_command command_fleet_hold, command_fleet_init, command_fleet_job,
+    command_fleet_ls, command_fleet_move, command_fleet_recover;
 
 const struct command_section command_sections[] = {
     { "Start servers", COMMANDS(&command_run, &command_serve, &command_up, &command_export) },
@@ -32,6 +34,8 @@ const struct command_section command_sections[] = {
                                 &command_image_rm, &command_image_prune) },
     { "Look after the host", COMMANDS(&command_doctor, &command_audit, &command_backup,
                                       &command_restore, &command_complete, &command_manual) },
+    { "Run a fleet", COMMANDS(&command_fleet_init, &command_fleet_job, &command_fleet_ls,
+                              &command_fleet_move, &command_fleet_recover, &command_fleet_hold) },
     { 0 },
 };
 

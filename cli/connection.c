@@ -141,6 +141,8 @@ static int on_header_value(llhttp_t *parser, const char *at, size_t length)
         append(request->content_type, sizeof(request->content_type), at, length);
     else if (strcasecmp(reader->name, "Mcp-Session-Id") == 0)
         append(request->session_id, sizeof(request->session_id), at, length);
+    else if (strcasecmp(reader->name, "Bulkhead-Unreachable") == 0)
+        append(request->unreachable, sizeof(request->unreachable), at, length);
     return 0;
 }
 

@@ -50,6 +50,8 @@ cli_sources = files(
   'egress.c',
   'exec.c',
   'export.c',
+  'fleet.c',
+  'fleet_hold.c',
   'help.c',
   'image.c',
   'image_import.c',
@@ -98,7 +100,7 @@ executable('dialer', 'dialer.c', dependencies: [base_dep, dependency('libcurl')]
   install: true, install_dir: libexec_dir)
 
 executable('archiver', 'backup/archiver.c', 'backup/pack.c', 'backup/save.c', 'backup/restore.c',
-  'backup/workspace.c',
+  'backup/image.c', 'backup/task.c', 'backup/workspace.c',
   dependencies: [base_dep, runtime_dep, dependency('libarchive'), dependency('libzstd'), dependency('sqlite3')],
   install: true, install_dir: libexec_dir)
 

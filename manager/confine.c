@@ -97,6 +97,7 @@ static int allow_operators_files(struct ruleset *rules, const struct settings *s
     const char *const named[] = {
         s->tls_cert,
         s->tls_key,
+        s->fleet_identity,
         s->redis_ca_file,
         s->registry_ca,
         s->otel_certificate,
@@ -129,7 +130,7 @@ static int allow_operators_files(struct ruleset *rules, const struct settings *s
     if (str_empty(home) || path_within(home, s->state_dir) || path_within(home, s->data_dir))
         return 0;
     allow_in(rules, home, ".config/containers", RULESET_READ);
-    if (postgres_is_configured(s)) {
+    if (postgres_is_configured(s) || s->fleet_database_url) {
         allow_in(rules, home, ".pg_service.conf", READ_FILE);
         allow_in(rules, home, ".pgpass", READ_FILE);
         allow_in(rules, home, ".postgresql", READ_FILE);

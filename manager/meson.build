@@ -23,11 +23,14 @@ subdir('workers')
 subdir('lifecycle')
 subdir('agentarea')
 subdir('routes')
+subdir('fleet')
 
 manager_dep = declare_dependency(
   link_with: static_library('manager', manager_sources, dependencies: manager_deps),
   dependencies: manager_deps,
 )
 executable('manager', 'main.c', dependencies: manager_dep, install: true, install_dir: libexec_dir)
+executable('fleet-init', 'fleet/init.c', fleet_schema, dependencies: manager_dep, install: true,
+  install_dir: libexec_dir)
 
 test_deps += manager_dep

@@ -10,6 +10,7 @@
 #include "manager/core/metrics.h"
 #include "manager/core/postgres.h"
 #include "manager/core/store.h"
+#include "manager/fleet/fleet.h"
 #include "manager/image/image.h"
 #include "manager/lifecycle/events.h"
 #include "manager/lifecycle/exec.h"
@@ -76,9 +77,11 @@ static const struct module {
     { exec_start, exec_stop },
     { agentarea_start, agentarea_stop },
     { routes_start, routes_stop },
+    { fleet_start, fleet_stop },
     /* Last up and first down: as they go, they call back into most of the others. */
     { instance_start, instance_stop },
     { resume_removals, NULL },
+    { fleet_begin_work, fleet_end_work },
 };
 
 int modules_start(struct manager *manager, struct error *err)

@@ -15,6 +15,17 @@ enum {
 
 /* Each holds a decimal number. */
 #define ARCHIVER_SLOT "ARCHIVER_SLOT"
-#define ARCHIVER_OWNER "ARCHIVER_OWNER" /* the workspace's uid and gid */
+#define ARCHIVER_OWNER "ARCHIVER_OWNER" /* the workspace's uid and gid, or the image group */
 #define ARCHIVER_FLOOR "ARCHIVER_FLOOR"
-#define ARCHIVER_RESTORING "ARCHIVER_RESTORING"
+#define ARCHIVER_MODE "ARCHIVER_MODE"
+
+#define ARCHIVER_NO_SLOT 0xffffffffU /* for an image */
+
+enum archiver_mode {
+    ARCHIVER_SAVE,
+    ARCHIVER_RESTORE,         /* each tree takes the place of the one of its name */
+    ARCHIVER_RESTORE_VOLUMES, /* only those, and no package: the workspace is in service */
+    /* For these two, stdin has the id of an image's record, and then its layers' names. */
+    ARCHIVER_SAVE_IMAGE,
+    ARCHIVER_RESTORE_IMAGE,
+};

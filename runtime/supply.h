@@ -36,7 +36,8 @@ enum {
 /* A front's environment. */
 #define FRONT_INDEX_VARIABLE "FRONT_INDEX"
 #define FRONT_COUNT_VARIABLE "FRONT_COUNT"
-#define FRONT_TLS_VARIABLE "BULKHEAD_TLS_CERT" /* only whether it is set counts */
+#define FRONT_TLS_VARIABLE "BULKHEAD_TLS_CERT"        /* only whether it is set counts */
+#define FRONT_FLEET_VARIABLE "BULKHEAD_FLEET_ADDRESS" /* the same */
 
 enum {
     WORKER_EXIT_UNCONFINED = 3 /* so it has read nothing */

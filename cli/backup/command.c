@@ -1,5 +1,7 @@
 /* `backup` and `restore`. The file is opened as the caller, who may be root; the work is done by
  * the archiver, as the daemon's account, or for one workspace by the daemon. */
+#include "cli/backup/command.h"
+
 #include "base/file.h"
 #include "base/str.h"
 #include "base/units.h"
@@ -130,20 +132,21 @@ static int exec_archiver(const struct cli_args *args, int archive_fd, struct err
 }
 
 /* The daemon starts the archiver, and joins it to our stdin or stdout. */
-static int ask_daemon(const struct cli_args *args, int archive_fd, struct error *err)
+static int ask_daemon(const char *workspace, enum archiver_mode mode, const char *key_file,
+                      int archive_fd, struct error *err)
 {
-    const bool restoring = streq(args->command->name, "restore");
-    const char *key_file = cli_value(args, "key-file");
+    const bool restoring = mode != ARCHIVER_SAVE;
     AUTO_JSON cJSON *body = cJSON_CreateObject();
     AUTO_WIPE char *key = NULL;
 
     if (key_file && file_read(AT_FDCWD, key_file, KEY_FILE_MAX_BYTES, &key, err) < 0)
         return error_code(err);
-    if (!body || (key && !json_add_str(body, "key", str_trim(key))))
+    if (!body || (key && !json_add_str(body, "key", str_trim(key))) ||
+        (mode == ARCHIVER_RESTORE_VOLUMES && !json_add_bool(body, "only_volumes", true)))
         return error_oom(err);
 
     AUTO_CLOSE int fd = client_upgrade(
-        client_path("/workspaces/%s/%s", cli_value(args, "workspace"), args->command->name),
+        client_path("/workspaces/%s/%s", workspace, restoring ? "restore" : "backup"),
         FRAME_PROTOCOL, body, err);
     if (fd < 0)
         return fd;
@@ -152,6 +155,12 @@ static int ask_daemon(const struct cli_args *args, int archive_fd, struct error 
         (!restoring && dup2(archive_fd, STDOUT_FILENO) < 0))
         return error_set(err, errno, "copy a file descriptor");
     return relay_stdio(fd, err);
+}
+
+int backup_restore_volumes(const char *workspace, const char *key_file, int archive_fd,
+                           struct error *err)
+{
+    return ask_daemon(workspace, ARCHIVER_RESTORE_VOLUMES, key_file, archive_fd, err);
 }
 
 /* Returns 0, or the exit status for options that do not go together. */
@@ -177,7 +186,9 @@ static int run_archiver(const struct cli_args *args, int archive_fd, struct erro
     if (status != 0)
         return status;
     if (cli_flag(args, "workspace"))
-        return ask_daemon(args, archive_fd, err);
+        return ask_daemon(cli_value(args, "workspace"),
+                          streq(args->command->name, "restore") ? ARCHIVER_RESTORE : ARCHIVER_SAVE,
+                          cli_value(args, "key-file"), archive_fd, err);
     if (remote_is_set())
         return error_say(err, EPERM,
                          "a whole host's %s is for the operator, on the daemon's own machine; only "

@@ -56,7 +56,17 @@ static void on_outcome(const struct order_outcome *outcome, void *userdata)
                                                       .reason = outcome->err->text });
 }
 
-void agentarea_order(struct manager *manager, const struct order *given)
+void agentarea_order(struct manager *manager, const struct order *order)
+{
+    (manager->agentarea->intercept ?: agentarea_carry_out)(manager, order);
+}
+
+void agentarea_intercept(struct manager *manager, agentarea_order_fn *intercept)
+{
+    manager->agentarea->intercept = intercept;
+}
+
+void agentarea_carry_out(struct manager *manager, const struct order *given)
 {
     const struct instance *existing = instance_find(manager, given->id);
     struct order order = *given;

@@ -1,16 +1,18 @@
 /* What the files of this folder share. */
 #pragma once
 
+#include "manager/agentarea/agentarea.h"
 #include "manager/lifecycle/order.h"
 
 struct agentarea {
+    agentarea_order_fn *intercept;
     struct intake *intake;         /* NULL without Redis */
     struct reconciler *reconciler; /* NULL without Postgres, and under SKIP_INSTANCE_SYNC */
 };
 
 /* Submits an order for AgentArea, which is not waiting for the answer: a refusal is logged and
  * published instead. `given` needs only its kind and what the event or the row says. */
-void agentarea_order(struct manager *manager, const struct order *given);
+void agentarea_order(struct manager *manager, const struct order *order);
 
 MUST_USE int intake_start(struct manager *manager, struct error *err);
 void intake_stop(struct manager *manager);

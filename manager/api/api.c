@@ -26,6 +26,7 @@ struct api {
     TAILQ_HEAD(, share) turns;
     struct event *turn;
     api_observer *observer;
+    const struct api_fleet_hooks *fleet;
 };
 
 /* One request in a turn of the loop, so that none waits for more than one of each workspace. */
@@ -44,7 +45,7 @@ static void on_turn(UNUSED evutil_socket_t fd, UNUSED short what, void *arg)
 
     if (context->token && context->token->revoked)
         http_abort(context->request.http);
-    else
+    else if (!api->fleet || !api->fleet->divert(&context->request))
         context->request.route->handler(&context->request);
 }
 
@@ -82,11 +83,26 @@ static struct share *take_share(struct manager *manager, const struct api_caller
     return share;
 }
 
+struct managed {
+    struct api_request *req;
+    size_t count;
+};
+
+static void count_managed(const char *id, UNUSED void *team, void *arg)
+{
+    struct managed *managed = arg;
+    struct api_context *context = context_of(managed->req);
+
+    if (token_role_in(managed->req->manager, context->token, id) == API_MANAGE &&
+        managed->count++ == 0)
+        str_copy(context->workspace, sizeof context->workspace, id);
+}
+
 static void set_principal(struct api_request *req, const struct token *token)
 {
     const struct principal *principal = &token->principal;
     struct api_caller *caller = &req->caller;
-    size_t managed = 0;
+    struct managed managed = { req };
 
     caller->token = token;
     caller->principal = principal;
@@ -97,11 +113,9 @@ static void set_principal(struct api_request *req, const struct token *token)
     if (principal->workspace || principal->role == API_ADMIN)
         return;
 
-    for (struct workspace *w = NULL; (w = workspace_next(req->manager, w));)
-        if (token_role_in(req->manager, token, w->id) == API_MANAGE && managed++ == 0)
-            str_copy(context_of(req)->workspace, sizeof context_of(req)->workspace, w->id);
-    caller->workspace = managed == 1 ? context_of(req)->workspace : "";
-    caller->access = managed ? API_MANAGE : API_CALL;
+    workspace_each_team(req->manager, count_managed, &managed);
+    caller->workspace = managed.count == 1 ? context_of(req)->workspace : "";
+    caller->access = managed.count ? API_MANAGE : API_CALL;
 }
 
 /* The front has checked all this, against copies that may be a moment old. */
@@ -224,11 +238,27 @@ void api_observe_replies(struct manager *manager, api_observer *observer)
         manager->api->observer = observer;
 }
 
+void api_set_fleet_hooks(struct manager *manager, const struct api_fleet_hooks *hooks)
+{
+    manager->api->fleet = hooks;
+}
+
+bool api_holds_reply(struct api_request *req)
+{
+    return req->manager->api->fleet && req->manager->api->fleet->hold_reply(req);
+}
+
+void api_note_forwarded(struct api_request *req)
+{
+    context_of(req)->status = -1;
+}
+
 void api_show_observer(const struct api_request *req, int status, const struct cJSON *reply)
 {
     api_observer *observer = req->manager->api->observer;
 
-    if (observer && req->http->method != HTTP_METHOD_GET && req->http->method != HTTP_METHOD_HEAD)
+    if (observer && !str_after(req->route->path, API_BETWEEN_HOSTS) &&
+        req->http->method != HTTP_METHOD_GET && req->http->method != HTTP_METHOD_HEAD)
         observer(req, status, reply);
 }
 

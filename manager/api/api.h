@@ -102,6 +102,21 @@ void api_set_subject(struct api_request *req, const char *workspace, const char 
 typedef void api_observer(const struct api_request *req, int status, const struct cJSON *reply);
 void api_observe_replies(struct manager *manager, api_observer *observer);
 
+/* Leads the paths that only the hosts of a fleet call. */
+#define API_BETWEEN_HOSTS "/fleet/between"
+
+struct api_fleet_hooks {
+    /* Sees each request before its handler, and returns whether it has taken it over. */
+    bool (*divert)(struct api_request *req);
+    /* Returns whether a reply to a change is to wait for api_release_reply(). */
+    bool (*hold_reply)(struct api_request *req);
+};
+void api_set_fleet_hooks(struct manager *manager, const struct api_fleet_hooks *hooks);
+int api_reply_status(const struct api_request *req);
+void api_release_reply(struct api_request *req);
+/* The host that answers it will also cut it off, if its token ends. */
+void api_note_forwarded(struct api_request *req);
+
 /* http_upgrade(), which is a reply too. */
 struct bufferevent *api_upgrade(struct api_request *req, const char *protocol);
 

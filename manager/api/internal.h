@@ -23,6 +23,7 @@ struct api_context {
     char *reply;
 };
 
+bool api_holds_reply(struct api_request *req);
 void api_show_observer(const struct api_request *req, int status, const struct cJSON *reply);
 
 static inline struct api_context *context_of(const struct api_request *req)

@@ -36,8 +36,18 @@ static void reply(struct api_request *req, int status, char *text)
     http_watch(req->http, NULL, NULL, NULL);
     if (req->http->method == HTTP_METHOD_GET || req->http->method == HTTP_METHOD_HEAD)
         send_reply(&context->wait);
-    else
-        holders_wait(req->manager, &context->wait, context->slot);
+    else if (!api_holds_reply(req))
+        api_release_reply(req);
+}
+
+int api_reply_status(const struct api_request *req)
+{
+    return context_of(req)->status;
+}
+
+void api_release_reply(struct api_request *req)
+{
+    holders_wait(req->manager, &context_of(req)->wait, context_of(req)->slot);
 }
 
 void api_involve_worker(const struct api_request *req, uint32_t slot)

@@ -17,11 +17,12 @@
 enum {
     RESERVE_REFILL_MS = 10000,
     BUSY_TIMEOUT_MS = 5000, /* only an operator's own sqlite3 can hold a lock */
-    PREPARED_MAX = 64,
+    PREPARED_MAX = 96,
 };
 
 struct database {
     sqlite3 *db;
+    struct store_mirror *mirror;
     struct {
         const char *sql;
         sqlite3_stmt *statement;
@@ -194,23 +195,35 @@ int64_t store_row_int(const struct store_row *row, int column)
     return sqlite3_column_int64(row->query, column);
 }
 
+static int read_rows(const struct store_row *row, store_row_fn *on_row, void *userdata,
+                     struct error *err)
+{
+    int r = 0, step = SQLITE_DONE;
+
+    while (r >= 0 && (step = sqlite3_step(row->query)) == SQLITE_ROW)
+        r = on_row(row, userdata, err);
+    if (r >= 0 && step != SQLITE_DONE) {
+        database_error(sqlite3_db_handle(row->query), err);
+        r = error_wrap(err, "read " STORE_FILE);
+    }
+    return MIN(r, 0);
+}
+
 int database_read(struct database *database, const char *sql, const char *text,
                   store_row_fn *on_row, void *userdata, struct error *err)
 {
     struct store_row row = { 0 };
-    int r = 0, step = sqlite3_prepare_v2(database->db, sql, -1, &row.query, NULL);
+    int r;
 
-    if (step == SQLITE_OK && text)
-        step = sqlite3_bind_text(row.query, 1, text, -1, SQLITE_STATIC);
-    if (step == SQLITE_OK)
-        while (r >= 0 && (step = sqlite3_step(row.query)) == SQLITE_ROW)
-            r = on_row(&row, userdata, err);
-    if (r >= 0 && step != SQLITE_DONE) {
+    if (sqlite3_prepare_v2(database->db, sql, -1, &row.query, NULL) == SQLITE_OK &&
+        (!text || sqlite3_bind_text(row.query, 1, text, -1, SQLITE_STATIC) == SQLITE_OK)) {
+        r = read_rows(&row, on_row, userdata, err);
+    } else {
         database_error(database->db, err);
         r = error_wrap(err, "read " STORE_FILE);
     }
     sqlite3_finalize(row.query);
-    return MIN(r, 0);
+    return r;
 }
 
 static sqlite3_stmt *prepare(struct database *database, const char *sql)
@@ -230,8 +243,28 @@ static sqlite3_stmt *prepare(struct database *database, const char *sql)
     return statement;
 }
 
-static int execute(struct database *database, const char *sql, const struct store_value *values,
-                   size_t count, struct error *err)
+int database_query(struct database *database, const char *sql, store_row_fn *on_row, void *userdata,
+                   struct error *err)
+{
+    const struct store_row row = { prepare(database, sql) };
+    int r = row.query ? read_rows(&row, on_row, userdata, err) : database_error(database->db, err);
+
+    sqlite3_reset(row.query);
+    return r;
+}
+
+sqlite3 *database_connection(const struct database *database)
+{
+    return database->db;
+}
+
+void database_set_mirror(struct database *database, struct store_mirror *mirror)
+{
+    database->mirror = mirror;
+}
+
+int database_run(struct database *database, const char *sql, const struct store_value *values,
+                 size_t count, struct error *err)
 {
     sqlite3_stmt *statement = prepare(database, sql);
     if (!statement)
@@ -274,14 +307,18 @@ static int transact(struct database *database, struct thread_job *first, struct 
     int r = choose_durability(database, first, end, err);
 
     if (r == 0)
-        r = execute(database, "BEGIN IMMEDIATE", NULL, 0, err);
+        r = database_run(database, "BEGIN IMMEDIATE", NULL, 0, err);
     for (struct thread_job *job = first; r == 0 && job != end; job = job->next)
         for (const struct store_statement *s = store_batch_of(job)->first; r == 0 && s; s = s->next)
-            r = execute(database, s->sql, s->values, s->value_count, err);
+            r = database_run(database, s->sql, s->values, s->value_count, err);
+    if (r == 0 && database->mirror)
+        r = database->mirror->push(database->mirror, database, database->relaxed, err);
     if (r == 0)
-        r = execute(database, "COMMIT", NULL, 0, err);
+        r = database_run(database, "COMMIT", NULL, 0, err);
     if (!sqlite3_get_autocommit(database->db))
         sqlite3_exec(database->db, "ROLLBACK", NULL, NULL, NULL);
+    if (database->mirror)
+        database->mirror->conclude(database->mirror, database, r == 0);
     return r;
 }
 

@@ -38,6 +38,15 @@ void database_close(struct database *database);
 int database_read(struct database *database, const char *sql, const char *text,
                   store_row_fn *on_row, void *userdata, struct error *err);
 
+/* Both keep the statement prepared, so it must be a string literal. */
+int database_run(struct database *database, const char *sql, const struct store_value *values,
+                 size_t count, struct error *err);
+int database_query(struct database *database, const char *sql, store_row_fn *on_row, void *userdata,
+                   struct error *err);
+
+sqlite3 *database_connection(const struct database *database);
+void database_set_mirror(struct database *database, struct store_mirror *mirror);
+
 /* Carries out a list of batches in order, and leaves each one's outcome in it. */
 void database_apply(struct database *database, struct thread_job *batches);
 

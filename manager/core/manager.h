@@ -27,6 +27,7 @@ struct manager {
     struct egress_reports *egress_reports;
     struct events *events;
     struct execs *execs;
+    struct fleet *fleet; /* NULL on a single host */
     struct fronts *fronts;
     struct holders *holders;
     struct images *images;

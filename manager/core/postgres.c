@@ -319,13 +319,13 @@ int postgres_list_files(const struct settings *s, struct strv *files)
 {
     const char *services = getenv("PGSERVICEFILE"), *system_dir = getenv("PGSYSCONFDIR");
 
-    if (!postgres_is_configured(s))
+    if (!postgres_is_configured(s) && !s->fleet_database_url)
         return 0;
     AUTO_WIPE char *url = without_driver(s->database_url ?: "");
     if (!url || (services && strv_add(files, services) < 0) ||
         (system_dir && strv_addf(files, "%s/pg_service.conf", system_dir) < 0))
         return -ENOMEM;
-    return add_files(PQconninfoParse(url, NULL), files) ?: add_files(PQconndefaults(), files);
+    return add_files(PQconninfoParse(s->fleet_database_url ?: "", NULL), files) ?: add_files(PQconninfoParse(url, NULL), files) ?: add_files(PQconndefaults(), files);
 }
 
 int postgres_start(struct manager *manager, struct error *err)

@@ -114,6 +114,23 @@ static const char *const migrations[] = {
     "    DELETE FROM mcp_records WHERE instance_key = old.key;"
     "    INSERT OR IGNORE INTO graves SELECT old.key, slot FROM workspaces WHERE id = old.home;"
     "END;",
+
+    /* For a fleet. A workspace that is away is not served here; the column names it, or for a
+     * copy's home the workspace that it belongs to. */
+    "ALTER TABLE workspaces ADD COLUMN away TEXT;"
+
+    "CREATE TABLE tenures ("
+    "    workspace TEXT PRIMARY KEY,"
+    "    epoch INTEGER NOT NULL," /* of the rows that are here; 0 once they have been deleted */
+    "    stamp INTEGER NOT NULL,"
+    "    key TEXT NOT NULL) WITHOUT ROWID;"
+
+    /* The fleet's directory, for a start without its database. */
+    "CREATE TABLE fleet_entries ("
+    "    kind TEXT NOT NULL,"
+    "    key TEXT NOT NULL,"
+    "    entry TEXT NOT NULL," /* JSON */
+    "    UNIQUE (kind, key));",
 };
 
 static int read_version(sqlite3 *db, struct error *err)

@@ -259,6 +259,10 @@ static int check_together(const struct settings *s, struct error *err)
 {
     if (!s->tls_cert != !s->tls_key)
         return error_say(err, EINVAL, "TLS needs both BULKHEAD_TLS_CERT and BULKHEAD_TLS_KEY");
+    if (!s->fleet_database_url != !s->fleet_address || !s->fleet_address != !s->fleet_identity)
+        return error_say(err, EINVAL,
+                         "a host of a fleet needs all of BULKHEAD_FLEET_DATABASE_URL, "
+                         "BULKHEAD_FLEET_ADDRESS and BULKHEAD_FLEET_IDENTITY");
     STRV_FOREACH(dir, &s->host_mounts)
         if (settings_check_mountable(s, dir, err) < 0)
             return error_wrap(err, "BULKHEAD_HOST_MOUNTS");

@@ -119,6 +119,9 @@ struct settings {
     uint64_t workspace_connections;
     uint64_t workspace_rate;
 
+    char *fleet_database_url, *fleet_address, *fleet_identity;
+    uint64_t fleet_grace_ms;
+
     char *redis_url;
     char *redis_ca_file;
     char *database_url;

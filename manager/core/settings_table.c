@@ -212,6 +212,15 @@ const struct setting settings_table[] = {
     { "BULKHEAD_METRICS_INSTANCES", FIELD(metrics_instances), SETTING_COUNT, "500",
       "Instances that get metrics of their own", .max = 1000000 },
 
+    { "BULKHEAD_FLEET_DATABASE_URL", FIELD(fleet_database_url), SETTING_SECRET, NULL,
+      "The fleet's Postgres; makes this a host of that fleet", .section = "Fleet" },
+    { "BULKHEAD_FLEET_ADDRESS", FIELD(fleet_address), SETTING_TEXT, NULL,
+      "IP address and port at which the other hosts reach this one" },
+    { "BULKHEAD_FLEET_IDENTITY", FIELD(fleet_identity), SETTING_PATH, NULL,
+      "This host's file from `bulkhead fleet init`, which names it" },
+    { "BULKHEAD_FLEET_GRACE", FIELD(fleet_grace_ms), SETTING_DURATION, "1h",
+      "How long it goes on serving without the fleet's Postgres", .min = 3000, .max = 30 * DAY_MS },
+
     { "REDIS_URL", FIELD(redis_url), SETTING_SECRET, NULL, "Redis that carries AgentArea's events",
       .section = "AgentArea" },
     { "BULKHEAD_REDIS_CA_FILE", FIELD(redis_ca_file), SETTING_PATH, NULL,

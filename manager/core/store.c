@@ -11,6 +11,7 @@ enum {
 struct store {
     struct database *database;
     struct thread *thread;
+    struct store_mirror *mirror;
 };
 
 struct store_batch *store_batch_new(void)
@@ -79,12 +80,15 @@ static void run_batches(struct thread_job *jobs, void *userdata)
     database_apply(store->database, jobs);
 }
 
-static void finish_batch(struct thread_job *job, bool abandoned, UNUSED void *userdata)
+static void finish_batch(struct thread_job *job, bool abandoned, void *userdata)
 {
+    const struct store *store = userdata;
     static const struct error no_error, no_memory = { .code = ENOMEM, .text = "out of memory" };
     struct store_batch *batch = store_batch_of(job);
     const struct error *err = batch->result == 0 ? &no_error : batch->err ? batch->err : &no_memory;
 
+    if (store->mirror && !abandoned)
+        store->mirror->landed(store->mirror);
     if (batch->done && !abandoned)
         batch->done(batch->result, err, batch->userdata);
     else if (batch->result < 0)
@@ -173,6 +177,19 @@ int store_commit_wait(struct store *store, struct store_batch *batch, struct err
         r = error_oom(err);
     store_batch_free(batch);
     return r;
+}
+
+int store_set_mirror(struct store *store, struct store_mirror *mirror, struct error *err)
+{
+    thread_wait(store->thread);
+    database_set_mirror(store->database, store->mirror = mirror);
+    return mirror->install(database_connection(store->database), err);
+}
+
+void store_drop_mirror(struct store *store)
+{
+    thread_wait(store->thread);
+    database_set_mirror(store->database, store->mirror = NULL);
 }
 
 void store_flush(struct store *store)

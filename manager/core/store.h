@@ -10,6 +10,17 @@
 
 #define STORE_FILE "state.db"
 
+/* After a workspace's id in SQL: it is served here (tenant/workspace.h). */
+#define STORE_IS_HERE " NOT IN (SELECT away FROM workspaces WHERE away IS NOT NULL)"
+
+/* The keys of the instances and copies of workspace ?1, and their sessions and caches. */
+#define STORE_KEYS_OF_WORKSPACE                                                           \
+    "SELECT key FROM instances WHERE workspace = ?1 UNION ALL SELECT c.key FROM copies c" \
+    " JOIN instances i ON i.key = parent_key WHERE workspace = ?1"
+#define STORE_RECORDS_OF_WORKSPACE                                           \
+    "SELECT instance_key, name, body FROM mcp_records WHERE instance_key IN" \
+    " (" STORE_KEYS_OF_WORKSPACE ")"
+
 struct event_base;
 struct store;
 struct store_batch;
@@ -87,6 +98,21 @@ MUST_USE int store_commit(struct store *store, struct store_batch *batch, store_
 
 /* Commits the batch and blocks for the result. For start-up and for a restore. */
 MUST_USE int store_commit_wait(struct store *store, struct store_batch *batch, struct error *err);
+
+/* Another place that a transaction must reach before it is committed (fleet/mirror.h). */
+struct database;
+struct sqlite3;
+struct store_mirror {
+    int (*install)(struct sqlite3 *db, struct error *err);
+    /* Both on the thread: before the commit, which a failure prevents, and after the outcome. */
+    int (*push)(struct store_mirror *mirror, struct database *database, bool relaxed,
+                struct error *err);
+    void (*conclude)(struct store_mirror *mirror, struct database *database, bool committed);
+    /* On the loop, after each batch and before its `done`. */
+    void (*landed)(struct store_mirror *mirror);
+};
+MUST_USE int store_set_mirror(struct store *store, struct store_mirror *mirror, struct error *err);
+void store_drop_mirror(struct store *store);
 
 /* Blocks until the queue is empty and every callback has run. Call it before stopping the modules
  * that those callbacks belong to. */

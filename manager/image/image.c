@@ -270,3 +270,24 @@ const char *image_for_command(const struct manager *manager, const char *command
         return settings->npx_image;
     return streq(command, "uvx") || streq(command, "uv") ? settings->uvx_image : NULL;
 }
+
+char *image_describe_import(const struct image *image)
+{
+    struct buf lines = { 0 };
+
+    if (!image->record->imported)
+        return NULL;
+    buf_addf(&lines, "%s\n", image->record->id);
+    for (size_t i = 0; i < image->record->layer_count; i++)
+        buf_addf(&lines, "%s\n", image->record->layers[i].name);
+    return buf_take(&lines);
+}
+
+bool image_import_is_stored(const struct manager *manager, const char *description)
+{
+    char id[LAYER_NAME_LENGTH + 1];
+
+    str_copy(id, sizeof id, description);
+    return layer_name_is_valid(id) &&
+           faccessat(manager->images->catalog.records_fd, id, F_OK, 0) == 0;
+}

@@ -74,6 +74,11 @@ void image_release(struct image *image);
 /* "sha256:...": the manifest's digest. Store it with the instance as its pin. */
 const char *image_digest(const struct image *image);
 
+/* For one that was imported: what the archiver needs to copy it, as a new string of lines. The
+ * first names it. NULL for any other, and without memory. */
+char *image_describe_import(const struct image *image);
+bool image_import_is_stored(const struct manager *manager, const char *description);
+
 /* Unpacked size. */
 uint64_t image_size_bytes(const struct image *image);
 

@@ -134,6 +134,12 @@ const struct spec_user_secret *spec_find_user_secret(const struct spec *spec, co
     for (const struct spec_user_secret *(asked) = (spec)->user_secrets; \
          (asked) && (asked) < (spec)->user_secrets + (spec)->user_secret_count; (asked)++)
 
+/* Whether it needs files that only one host has. */
+static inline bool spec_is_anchored(const struct spec *spec)
+{
+    return spec->volumes.len + spec->mounts.len > 0;
+}
+
 /* Whether it has a volume or a writable mount. */
 bool spec_has_storage(const struct spec *spec);
 

@@ -40,8 +40,8 @@ void copies_rest(struct instance *parent);
 void copies_remove_all(struct instance *parent);
 
 /* copy_record.c */
-/* Needs the parents. */
-MUST_USE int copy_record_load_all(struct manager *manager, struct error *err);
+/* One workspace's, or with NULL all. Needs the parents. */
+MUST_USE int copy_record_load(struct manager *manager, const char *workspace_id, struct error *err);
 MUST_USE int copy_record_add(const struct instance *copy, struct store_batch *batch,
                              struct error *err);
 void copy_record_add_deletion(const char *key, struct store_batch *batch);

@@ -130,14 +130,18 @@ static int on_row(const struct store_row *row, void *arg, struct error *err)
     return decode(json, copy, err);
 }
 
-int copy_record_load_all(struct manager *manager, struct error *err)
+int copy_record_load(struct manager *manager, const char *workspace_id, struct error *err)
 {
     struct loading loading = { manager, store_batch_new() };
 
     /* Newest first: an older one of the same person is left of a deletion that was not stored. */
-    if (store_read(manager->store,
-                   "SELECT key, parent_key, user, home, sealed FROM copies ORDER BY rowid DESC",
-                   on_row, &loading, err) < 0) {
+    if (store_read_for(
+            manager->store,
+            "SELECT key, parent_key, user, home, sealed FROM copies WHERE iif(?1 IS NULL,"
+            " home NOT IN (SELECT id FROM workspaces WHERE away IS NOT NULL),"
+            " parent_key IN (SELECT key FROM instances WHERE workspace = ?1))"
+            " ORDER BY rowid DESC",
+            workspace_id, on_row, &loading, err) < 0) {
         store_batch_free(loading.batch);
         return error_code(err);
     }

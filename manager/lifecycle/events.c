@@ -151,7 +151,8 @@ void events_status(struct instance *instance)
     struct events *events = instance->manager->events;
     if (events->observer)
         events->observer(instance, events->observer_data);
-    if (!events->outbox && TAILQ_EMPTY(&events->listeners))
+    /* One that moves to another host has not stopped. */
+    if ((!events->outbox && TAILQ_EMPTY(&events->listeners)) || instance->workspace->away)
         return;
 
     const char *status = instance_words[instance->state].event;

@@ -13,14 +13,24 @@
 #include "manager/lifecycle/record.h"
 #include "manager/sandbox/sandbox.h"
 #include "manager/tenant/workspace.h"
-#include "manager/workers/approvals.h"
 #include "manager/workers/assignment.h"
+
+/* The path ends in SLOT/KEY. */
+static bool is_away(struct manager *manager, const char *path)
+{
+    const char *slash = memrchr(path, '/', (size_t)(strrchr(path, '/') - path));
+    const struct workspace *workspace =
+        slash ? workspace_find_slot(manager, (uint32_t)strtoul(slash + 1, NULL, 10)) : NULL;
+
+    return workspace && workspace->away;
+}
 
 /* Files without a row are deleted only if their instance never had one. Any others mean that the
  * database is lost or old, and wait for the right one. */
 static bool keep_files(void *manager, const char *path, const char *key)
 {
-    if (instance_find_key(manager, key) || record_is_purging(manager, key))
+    if (instance_find_key(manager, key) || record_is_purging(manager, key) ||
+        is_away(manager, path))
         return true;
     if (record_is_pending(manager, key))
         return false;
@@ -51,6 +61,24 @@ static int sweep(struct manager *manager, struct error *err)
     return 0;
 }
 
+/* Those of a workspace, or with NULL all. */
+static void resume_all(struct manager *manager, const struct workspace *only)
+{
+    for (struct instance *i = NULL; (i = instance_next(manager, i));)
+        if (!only || i->workspace == only)
+            copies_follow(i);
+    /* First those that run already, so that no other takes a permit of theirs. */
+    for (struct instance *i = NULL; (i = instance_next_any(manager, i));)
+        if (!only || i->workspace == only)
+            lifecycle_adopt(i);
+    for (struct instance *i = NULL; (i = instance_next_any(manager, i));) {
+        if (!only || i->workspace == only) {
+            lifecycle_resume(i);
+            assignment_update(i);
+        }
+    }
+}
+
 int instance_start(struct manager *manager, struct error *err)
 {
     struct instances *instances = calloc(1, sizeof *instances);
@@ -63,19 +91,10 @@ int instance_start(struct manager *manager, struct error *err)
     TAILQ_INIT(&instances->tickets);
     TAILQ_INIT(&instances->tombstones);
     if (instance_logs_start(manager, err) < 0 || record_load_all(manager, err) < 0 ||
-        copy_record_load_all(manager, err) < 0 || workers_load(manager, err) < 0 ||
+        copy_record_load(manager, NULL, err) < 0 || workers_load(manager, NULL, err) < 0 ||
         sweep(manager, err) < 0)
         return error_code(err);
-
-    for (struct instance *i = NULL; (i = instance_next(manager, i));)
-        copies_follow(i);
-    /* First those that run already, so that no other takes a permit of theirs. */
-    for (struct instance *i = NULL; (i = instance_next_any(manager, i));)
-        lifecycle_adopt(i);
-    for (struct instance *i = NULL; (i = instance_next_any(manager, i));) {
-        lifecycle_resume(i);
-        assignment_update(i);
-    }
+    resume_all(manager, NULL);
     return 0;
 }
 
@@ -101,16 +120,52 @@ int instance_load_workspace(struct workspace *workspace, struct error *err)
     struct manager *manager = workspace->manager;
 
     if (record_load(manager, workspace->id, err) < 0 ||
-        approvals_load(manager, workspace->id, err) < 0)
+        copy_record_load(manager, workspace->id, err) < 0 ||
+        workers_load(manager, workspace->id, err) < 0)
         return error_code(err);
-    for (struct instance *i = NULL; (i = instance_next(manager, i));) {
-        if (i->workspace != workspace)
-            continue;
-        lifecycle_adopt(i);
-        lifecycle_resume(i);
-        assignment_update(i);
-    }
+    resume_all(manager, workspace);
     return 0;
+}
+
+bool instance_unload_workspace(struct workspace *workspace, uint64_t timeout_ms)
+{
+    struct manager *manager = workspace->manager;
+    bool quiet = !order_is_pending_in(workspace, true);
+
+    for (struct instance *i = NULL; (i = instance_next_any(manager, i));) {
+        if (i->workspace == workspace && i->state < INSTANCE_STOPPING)
+            lifecycle_stop(i, timeout_ms, NULL, NULL);
+        quiet &= i->workspace != workspace || !i->sandbox;
+    }
+    if (!quiet)
+        return false;
+
+    /* Copies first, or they would go for good. */
+    for (struct instance *i = copy_next(manager, NULL, NULL), *next; i; i = next) {
+        next = copy_next(manager, NULL, i);
+        if (i->workspace == workspace)
+            lifecycle_destroy(i);
+    }
+    for (struct instance *i = instance_next(manager, NULL), *next; i; i = next) {
+        next = instance_next(manager, i);
+        if (i->workspace == workspace)
+            lifecycle_destroy(i);
+    }
+    return true;
+}
+
+void instance_note_volumes(struct workspace *workspace)
+{
+    for (struct instance *i = NULL; (i = instance_next_any(workspace->manager, i));)
+        if (i->workspace == workspace && i->state == INSTANCE_FAILED && spec_is_anchored(&i->spec))
+            lifecycle_start(i);
+}
+
+void instance_save_workspace(struct workspace *workspace)
+{
+    for (struct instance *i = NULL; (i = instance_next(workspace->manager, i));)
+        if (i->workspace == workspace)
+            record_save(i);
 }
 
 void instance_shut_down_all(struct manager *manager)

@@ -23,6 +23,14 @@ MUST_USE int instance_check_vacant(struct manager *manager, const char *id, cons
                                    struct error *err);
 MUST_USE int instance_load_workspace(struct workspace *workspace, struct error *err);
 
+/* For a workspace that is away: stops its servers, and drops its instances from memory, but not
+ * their rows or files. Call it until it returns true. */
+bool instance_unload_workspace(struct workspace *workspace, uint64_t timeout_ms);
+/* Its volumes have come, so those that waited for them start. */
+void instance_note_volumes(struct workspace *workspace);
+/* Stores its instances anew, in the background. */
+void instance_save_workspace(struct workspace *workspace);
+
 /* Leaves the sandboxes that still run to the next manager. */
 void instance_stop(struct manager *manager);
 

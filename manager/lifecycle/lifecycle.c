@@ -426,6 +426,12 @@ void lifecycle_begin(struct instance *instance)
         conclude_failure(instance, instance->spec.refusal, false);
     } else if (instance->workspace->damaged) {
         conclude_failure(instance, WORKSPACE_DAMAGED_TEXT, false);
+    } else if (instance->workspace->volumes_host && spec_is_anchored(&instance->spec)) {
+        error_format(&err, EAGAIN, false,
+                     "it waits for host %s, which has its volumes or host mounts; if that host is "
+                     "gone for good, the operator can run `bulkhead fleet recover`",
+                     instance->workspace->volumes_host);
+        conclude_failure(instance, err.text, false);
     } else if (spec_needs_sandbox(&instance->spec) && !instance->lifecycle->prepare_only &&
                !instance_runs_only_copies(instance) && permit_take(instance, &err) < 0) {
         conclude_failure(instance, err.text, true);

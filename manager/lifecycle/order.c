@@ -197,7 +197,8 @@ static int fill_draft(struct ticket *ticket, struct error *err)
         r = ticket->order.workspace_id
                 ? workspace_acquire(ticket->manager, ticket->order.workspace_id, &draft->workspace,
                                     err)
-                : workspace_acquire_solitary(ticket->manager, &draft->workspace, err);
+                : workspace_acquire_solitary(ticket->manager, order_solitary_seed(&ticket->order),
+                                             &draft->workspace, err);
         random_hex(draft->key, INSTANCE_KEY_DIGITS);
     }
     if (r < 0)

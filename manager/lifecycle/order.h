@@ -50,6 +50,12 @@ struct order {
     bool from_dataplane;
 };
 
+/* What every host of a fleet knows of an order that names no workspace. */
+static inline const char *order_solitary_seed(const struct order *order)
+{
+    return order->from_agentarea || order->from_dataplane ? order->id : order->service_name;
+}
+
 enum order_change {
     ORDER_UNCHANGED,
     ORDER_CREATED, /* also when adopted */
@@ -85,6 +91,10 @@ bool change_is_live(const struct instance *instance, const char *name, const cha
 
 /* Fails the orders that wait for a trial or for calls, as the daemon stops. */
 void order_interrupt_all(struct manager *manager);
+
+/* Whether an order for this workspace is unanswered. With `interrupting`, those that wait for a
+ * tenant's code are failed first. */
+bool order_is_pending_in(const struct workspace *workspace, bool interrupting);
 
 /* For instance_stop(): fails every order that is unanswered. The store must have been flushed. */
 void order_abandon_all(struct manager *manager);

@@ -12,6 +12,7 @@
 #include "manager/sandbox/sandbox.h"
 #include "manager/tenant/secrets.h"
 #include "manager/tenant/workspace.h"
+#include "manager/workers/assignment.h"
 
 #include <sys/stat.h>
 
@@ -26,6 +27,20 @@ struct tombstone {
     void (*done)(void *userdata);
     void *userdata;
 };
+
+/* What the other hosts of a fleet need to know of it, which the sealed spec would not tell them. */
+static bool add_entry(const struct instance *i, cJSON *record)
+{
+    cJSON *entry = cJSON_AddObjectToObject(record, "entry");
+
+    return json_add_str(entry, "name", i->name) &&
+           json_add_str(entry, "service_name", i->service_name) &&
+           json_add_bool(entry, "from_dataplane", i->from_dataplane) &&
+           json_add_bool(entry, "stillborn", instance_is_stillborn(i)) &&
+           json_add_str(entry, "refusal", assignment_why_no_url(i)) &&
+           json_add_strv(entry, "access", &i->spec.access) &&
+           (!spec_is_anchored(&i->spec) || json_add_bool(entry, "anchored", true));
+}
 
 static int encode(const struct instance *i, char **ret, struct error *err)
 {
@@ -49,7 +64,7 @@ static int encode(const struct instance *i, char **ret, struct error *err)
         json_add_u64(json, "restarts", i->restarts) && json_add_bool(json, "has_run", i->has_run) &&
         json_add_u64(json, "ready_sandbox_ms", i->ready_sandbox_ms) &&
         json_add_bool(json, "asleep", i->state == INSTANCE_SLEEPING) &&
-        json_add_bool(json, "stopped", i->stopped) &&
+        json_add_bool(json, "stopped", i->stopped) && (!i->manager->fleet || add_entry(i, json)) &&
         (!i->history ||
          json_add(json, "history", cJSON_Duplicate(history_to_json(i->history), true)));
 
@@ -131,7 +146,7 @@ static int decode_place(struct manager *manager, const struct store_row *row,
     draft->workspace = workspace_hold(workspace_find(manager, store_row_text(row, 1)));
     if (draft->workspace)
         return r;
-    if (workspace_acquire_solitary(manager, &draft->workspace, err) < 0)
+    if (workspace_acquire_solitary(manager, NULL, &draft->workspace, err) < 0)
         return error_code(err);
     return error_say(err, EUCLEAN, "its workspace is not stored");
 }
@@ -255,7 +270,8 @@ int record_load(struct manager *manager, const char *workspace_id, struct error 
 {
     return store_read_for(manager->store,
                           "SELECT id, workspace, key, record FROM instances"
-                          " WHERE ?1 IS NULL OR workspace = ?1 ORDER BY rowid",
+                          " WHERE (?1 IS NULL AND workspace" STORE_IS_HERE
+                          ") OR workspace = ?1 ORDER BY rowid",
                           workspace_id, on_instance_row, manager, err);
 }
 

@@ -70,7 +70,8 @@ void lifecycle_resume(struct instance *instance)
         instance->state = INSTANCE_SLEEPING;
         return;
     }
-    if (instance->spec.refusal || instance->workspace->damaged) {
+    if (instance->spec.refusal || instance->workspace->damaged ||
+        (instance->workspace->volumes_host && spec_is_anchored(&instance->spec))) {
         lifecycle_begin(instance);
         return;
     }

@@ -180,6 +180,33 @@ void order_interrupt_all(struct manager *manager)
     interrupt(manager, NULL, EAGAIN, INSTANCE_EXITING_TEXT);
 }
 
+static bool concerns(const struct ticket *ticket, const struct workspace *workspace)
+{
+    return streq(ticket->order.workspace_id, workspace->id) ||
+           (ticket->instance && ticket->instance->workspace == workspace);
+}
+
+bool order_is_pending_in(const struct workspace *workspace, bool interrupting)
+{
+    struct instances *instances = workspace->manager->instances;
+    bool pending = false;
+
+    for (struct ticket *ticket = TAILQ_FIRST(&instances->tickets); ticket;) {
+        bool meant = concerns(ticket, workspace);
+
+        if (meant && interrupting && (is_interruptible(ticket) || ticket->pull)) {
+            ticket_refuse(ticket, EAGAIN, "the workspace is moving to another host; try again");
+            ticket = TAILQ_FIRST(&instances->tickets);
+            pending = false;
+        } else {
+            ticket->hurried |= meant && interrupting;
+            pending |= meant;
+            ticket = TAILQ_NEXT(ticket, link);
+        }
+    }
+    return pending;
+}
+
 /* A deletion or a stop must not wait for an install, or for a server that hangs. */
 static void clear_the_way(struct manager *manager, const struct order *order)
 {

@@ -32,11 +32,12 @@ struct fronts {
     struct trunk_config config;
     struct backend *backend;
     const struct fronts_hooks *hooks;
+    const struct fronts_fleet_hooks *fleet;
     void (*used)(struct manager *manager, const struct principal *principal);
     void (*want_keys)(struct manager *manager);
     /* What a new front is sent. */
     struct msg settings;
-    struct map wholes, tokens, teams, instances; /* of struct msg */
+    struct map wholes, routes, tokens, teams, instances; /* of struct msg */
     struct event *listener, *ping;
     bool closing;
 };
@@ -160,6 +161,39 @@ void fronts_drop_instance(struct manager *manager, const char *id)
     drop(manager->fronts, &manager->fronts->instances, id, FRONT_INSTANCE_GONE);
 }
 
+void fronts_put_route(struct manager *manager, const char *workspace, const char *host)
+{
+    struct msg m = { .type = FRONT_ROUTE };
+
+    if (!host) {
+        drop(manager->fronts, &manager->fronts->routes, workspace, FRONT_ROUTE_GONE);
+        return;
+    }
+    msg_put_str(&m, workspace);
+    msg_put_str(&m, host);
+    put(manager->fronts, &manager->fronts->routes, workspace, &m);
+}
+
+void fronts_ask_busy(struct manager *manager, const char *workspace)
+{
+    AUTO_MSG struct msg m = { .type = FRONT_ASK_BUSY };
+
+    msg_put_str(&m, workspace);
+    broadcast(manager->fronts, &m);
+}
+
+static void dial_for(const struct front_client *front, const char *host)
+{
+    const struct fronts_fleet_hooks *fleet = front->holder.manager->fronts->fleet;
+    int fd = fleet ? fleet->dial(front->holder.manager, host) : -1;
+    struct msg *m = trunk_begin(front->holder.trunk, FRONT_DIALLED);
+
+    msg_put_str(m, host);
+    if (fd >= 0)
+        msg_put_fd(m, fd);
+    trunk_end(front->holder.trunk);
+}
+
 static bool hear_use(struct manager *manager, struct msg *m)
 {
     CLEANUP(principal_done) struct principal principal = { 0 };
@@ -189,8 +223,15 @@ static bool hear(void *arg, struct msg *m)
         return true;
     }
 
+    if (m->type == FRONT_DIAL) {
+        dial_for(front, msg_get_str(m));
+        return true;
+    }
+
     const char *workspace = msg_get_str(m);
-    if (m->type == FRONT_WANT)
+    if (m->type == FRONT_BUSY && manager->fronts->fleet)
+        manager->fronts->fleet->busy(manager, workspace);
+    else if (m->type == FRONT_WANT)
         manager->fronts->hooks->want(manager, workspace, msg_get_u32(m));
     else if (m->type == FRONT_THROTTLED)
         manager->fronts->hooks->throttled(manager, workspace);
@@ -243,6 +284,7 @@ static void on_front(struct manager *manager, pid_t pid, int fd)
         return;
     }
     map_each(&fronts->wholes, send_entry, trunk);
+    map_each(&fronts->routes, send_entry, trunk);
     map_each(&fronts->tokens, send_entry, trunk);
     map_each(&fronts->teams, send_entry, trunk);
     map_each(&fronts->instances, send_entry, trunk);
@@ -251,6 +293,27 @@ static void on_front(struct manager *manager, pid_t pid, int fd)
         trunk_signal(trunk, FRONT_CLOSE);
     if (fronts->listener)
         event_add(fronts->listener, NULL);
+}
+
+/* The fronts take turns. */
+static void hand_over(struct fronts *fronts, enum front_type type, int fd)
+{
+    struct front_client *front = TAILQ_FIRST(&fronts->all);
+
+    msg_put_fd(trunk_begin(front->holder.trunk, type), fd);
+    trunk_end(front->holder.trunk);
+    TAILQ_REMOVE(&fronts->all, front, link);
+    TAILQ_INSERT_TAIL(&fronts->all, front, link);
+}
+
+void fronts_adopt_host(struct manager *manager, int fd)
+{
+    const struct front_client *front = TAILQ_FIRST(&manager->fronts->all);
+
+    if (!front || trunk_is_congested(front->holder.trunk))
+        close(fd);
+    else
+        hand_over(manager->fronts, FRONT_FROM_HOST, fd);
 }
 
 static void on_operator(evutil_socket_t listen_fd, UNUSED short what, void *arg)
@@ -262,12 +325,8 @@ static void on_operator(evutil_socket_t listen_fd, UNUSED short what, void *arg)
     /* With no front or no descriptor, the listener would stay ready and spin the loop. */
     if (!front || (fd < 0 && errno != EAGAIN && errno != EINTR && errno != ECONNABORTED))
         event_del(fronts->listener);
-    if (fd < 0 || !operator_is_peer_of(fd))
-        return;
-    msg_put_fd(trunk_begin(front->holder.trunk, FRONT_LOCAL), take_fd(&fd));
-    trunk_end(front->holder.trunk);
-    TAILQ_REMOVE(&fronts->all, front, link);
-    TAILQ_INSERT_TAIL(&fronts->all, front, link);
+    if (fd >= 0 && operator_is_peer_of(fd))
+        hand_over(fronts, FRONT_LOCAL, take_fd(&fd));
 }
 
 static void on_ping(UNUSED evutil_socket_t fd, UNUSED short what, void *arg)
@@ -342,6 +401,11 @@ void fronts_signal(struct manager *manager, enum front_type type)
 void fronts_set_hooks(struct manager *manager, const struct fronts_hooks *hooks)
 {
     manager->fronts->hooks = hooks;
+}
+
+void fronts_set_fleet_hooks(struct manager *manager, const struct fronts_fleet_hooks *hooks)
+{
+    manager->fronts->fleet = hooks;
 }
 
 /* Gives the two files' texts, which the caller frees whatever the result, and tries them. */
@@ -450,7 +514,8 @@ void fronts_stop(struct manager *manager)
 
     if (!fronts)
         return;
-    struct map *kept[] = { &fronts->wholes, &fronts->tokens, &fronts->teams, &fronts->instances };
+    struct map *kept[] = { &fronts->wholes, &fronts->routes, &fronts->tokens, &fronts->teams,
+                           &fronts->instances };
     for (size_t i = 0; i < ARRAY_LEN(kept); i++) {
         map_each(kept[i], free_entry, NULL);
         map_done(kept[i]);

@@ -61,6 +61,20 @@ void fronts_put_team(struct manager *manager, const char *workspace, uint32_t sl
 /* For a message that replaces the last of its type. Empties it. */
 void fronts_put_whole(struct manager *manager, struct msg *m);
 
+struct fronts_fleet_hooks {
+    /* Returns a socket that is connecting to the host, or a negative errno. */
+    int (*dial)(struct manager *manager, const char *host);
+    void (*busy)(struct manager *manager, const char *workspace);
+};
+void fronts_set_fleet_hooks(struct manager *manager, const struct fronts_fleet_hooks *hooks);
+
+/* A change too. `host` is as FRONT_ROUTE has it, or NULL for FRONT_ROUTE_GONE. */
+void fronts_put_route(struct manager *manager, const char *workspace, const char *host);
+/* If a call to it is under way, `busy` runs before a holders_wait() that begins now is over. */
+void fronts_ask_busy(struct manager *manager, const char *workspace);
+/* Takes over a connection from another host. */
+void fronts_adopt_host(struct manager *manager, int fd);
+
 /* Leaves the operator's new connections to the next manager. */
 void fronts_stop_accepting(struct manager *manager);
 

@@ -14,8 +14,7 @@
 #include "manager/lifecycle/frame.h"
 #include "manager/routes/internal.h"
 #include "manager/routes/snapshot.h"
-#include "manager/sandbox/sandbox.h"
-#include "runtime/command.h"
+#include "manager/sandbox/archiving.h"
 
 #include <event2/buffer.h>
 #include <event2/bufferevent.h>
@@ -30,24 +29,22 @@ struct backup {
     LIST_ENTRY(backup) link;
     struct manager *manager;
     bool restoring;
+    bool only_volumes; /* into a workspace that is in service, and waits for a lost host's */
     char *workspace_id, *key;
     struct workspace *workspace; /* held; for a restore, only once the rows have been accepted */
     cJSON *rows;
 
-    struct bufferevent *client, *archiver;
+    struct bufferevent *client;
+    struct archiving archiver;
     struct evbuffer *received; /* out of the client's frames, until there is an archiver */
-    struct sandbox_request *request;
-    int notes_fd;
-    bool input_ended;  /* the client has sent all of its file */
-    bool output_ended; /* the archiver's socket has closed */
-    bool finished;     /* the last frame is queued */
+    bool input_ended;          /* the client has sent all of its file */
+    bool output_ended;         /* the archiver's socket has closed */
+    bool finished;             /* the last frame is queued */
 };
 
 static void let_go(struct backup *backup)
 {
-    sandbox_request_cancel(take_ptr(backup->request));
-    if (backup->archiver)
-        bufferevent_free(take_ptr(backup->archiver));
+    archiving_done(&backup->archiver);
     workspace_release(take_ptr(backup->workspace));
 }
 
@@ -59,7 +56,6 @@ static void backup_free(struct backup *backup)
         bufferevent_free(backup->client);
     if (backup->received)
         evbuffer_free(backup->received);
-    fd_close(&backup->notes_fd);
     cJSON_Delete(backup->rows);
     str_wipe(backup->key);
     free(backup->workspace_id);
@@ -108,14 +104,6 @@ static void finish(struct backup *backup, const struct error *err)
     bufferevent_set_timeouts(backup->client, TIMEVAL_MS(STALL_MS), TIMEVAL_MS(STALL_MS));
 }
 
-static void pass_notes_on(struct backup *backup)
-{
-    char notes[FRAME_DATA_MAX];
-
-    ssize_t length = pread(backup->notes_fd, notes, sizeof notes, 0);
-    send_frames(backup, FRAME_STDERR, notes, (size_t)MAX(length, 0));
-}
-
 static void finish_restore(struct backup *backup)
 {
     struct error err;
@@ -136,12 +124,13 @@ static void on_archiver_exit(void *userdata, UNUSED int result, const struct err
     static const struct error not_restored = { ECANCELED, "nothing was restored" };
     static const struct error not_saved = { ECANCELED, "no backup was made" };
     struct backup *backup = userdata;
+    char notes[FRAME_DATA_MAX];
 
-    backup->request = NULL;
-    pass_notes_on(backup);
+    backup->archiver.request = NULL;
+    tell(backup, archiving_notes(&backup->archiver, notes, sizeof notes));
     if (failure && failure->code == ECANCELED) /* its notes say why */
         failure = backup->restoring ? &not_restored : &not_saved;
-    if (failure || (!backup->restoring && backup->output_ended))
+    if (failure || backup->only_volumes || (!backup->restoring && backup->output_ended))
         finish(backup, failure);
     else if (backup->restoring)
         finish_restore(backup);
@@ -150,15 +139,15 @@ static void on_archiver_exit(void *userdata, UNUSED int result, const struct err
 /* Listens to the archiver exactly while the client keeps up. */
 static void forward_output(struct backup *backup)
 {
-    struct evbuffer *input = bufferevent_get_input(backup->archiver);
+    struct evbuffer *input = bufferevent_get_input(backup->archiver.stream);
     char data[FRAME_DATA_MAX];
 
     for (int count; (count = evbuffer_remove(input, data, sizeof data)) > 0;)
         send_frames(backup, FRAME_STDOUT, data, (size_t)count);
     if (evbuffer_get_length(bufferevent_get_output(backup->client)) >= QUEUED_MAX_BYTES)
-        bufferevent_disable(backup->archiver, EV_READ);
+        bufferevent_disable(backup->archiver.stream, EV_READ);
     else if (!backup->output_ended)
-        bufferevent_enable(backup->archiver, EV_READ);
+        bufferevent_enable(backup->archiver.stream, EV_READ);
 }
 
 static void forward_input(struct backup *backup);
@@ -180,7 +169,7 @@ static void on_archiver_closed(UNUSED struct bufferevent *side, UNUSED short wha
     struct backup *backup = userdata;
 
     backup->output_ended = true;
-    if (!backup->restoring && !backup->request)
+    if (!backup->restoring && !backup->archiver.request)
         finish(backup, NULL);
 }
 
@@ -189,45 +178,22 @@ static void on_client_gone(UNUSED struct bufferevent *side, UNUSED short what, v
     backup_free(userdata);
 }
 
-static int open_keys(const struct backup *backup, struct error *err)
+static int start_archiver(struct backup *backup, struct error *err)
 {
+    const enum archiver_mode mode = backup->only_volumes ? ARCHIVER_RESTORE_VOLUMES
+                                    : backup->restoring  ? ARCHIVER_RESTORE
+                                                         : ARCHIVER_SAVE;
     AUTO_BUF struct buf keys = { 0 };
 
     snapshot_list_keys(backup->rows, &keys);
-    AUTO_CLOSE int fd = keys.failed ? error_oom(err) : memfd_open("keys", false, err);
-    if (fd < 0)
-        return fd;
-    if (pwrite(fd, buf_str(&keys), keys.len, 0) != (ssize_t)keys.len)
+    if (keys.failed)
         return error_oom(err);
-    return take_fd(&fd);
-}
-
-static int start_archiver(struct backup *backup, struct error *err)
-{
-    AUTO_CLOSE int keys_fd = open_keys(backup, err);
-    int pair[2];
-
-    if (keys_fd < 0 || (backup->notes_fd = memfd_open("notes", false, err)) < 0)
+    if (archiving_start(&backup->archiver, backup->manager, backup->workspace->slot, mode,
+                        buf_str(&keys), on_archiver_exit, backup, err) < 0)
         return error_code(err);
-    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, pair) < 0)
-        return error_set(err, errno, "make a socket for the archiver");
-    AUTO_CLOSE int ours = pair[0];
-    AUTO_CLOSE int theirs = pair[1];
-
-    if (fd_set_nonblock(ours, true) < 0 ||
-        !(backup->archiver =
-              bufferevent_socket_new(backup->manager->base, ours, BEV_OPT_CLOSE_ON_FREE)))
-        return error_oom(err);
-    take_fd(&ours);
-    bufferevent_setcb(backup->archiver, on_progress, on_progress, on_archiver_closed, backup);
-    if (bufferevent_enable(backup->archiver, backup->restoring ? EV_WRITE : EV_READ) < 0)
-        return error_oom(err);
-
-    const struct sandbox_archive archive = {
-        backup->workspace->slot, backup->restoring, keys_fd, backup->notes_fd, theirs,
-    };
-    return sandbox_archive(backup->manager, &archive, on_archiver_exit, backup, &backup->request,
-                           err);
+    bufferevent_setcb(backup->archiver.stream, on_progress, on_progress, on_archiver_closed,
+                      backup);
+    return 0;
 }
 
 static int begin_backup(struct backup *backup, struct error *err)
@@ -286,22 +252,24 @@ static int begin_restore(struct backup *backup, struct error *err)
         return error_oom(err);
     if (snapshot_open(backup->manager, backup->workspace_id, backup->key, frame + sizeof head,
                       (size_t)length, &backup->rows, err) < 0 ||
-        reserve_workspace(backup, err) < 0 || start_archiver(backup, err) < 0)
+        (!backup->only_volumes && reserve_workspace(backup, err) < 0) ||
+        start_archiver(backup, err) < 0)
         return error_code(err);
     evbuffer_drain(backup->received, sizeof head + (size_t)length);
-    return bufferevent_write_buffer(backup->archiver, backup->received) < 0 ? error_oom(err) : 0;
+    return bufferevent_write_buffer(backup->archiver.stream, backup->received) < 0 ? error_oom(err)
+                                                                                   : 0;
 }
 
 /* Returns 1 if it took a frame, and 0 if it has to wait, for the client or for the archiver. */
 static int take_frame(struct backup *backup, struct error *err)
 {
     struct evbuffer *input = bufferevent_get_input(backup->client);
-    struct evbuffer *to =
-        backup->archiver ? bufferevent_get_output(backup->archiver) : backup->received;
+    struct evbuffer *to = backup->archiver.stream ? bufferevent_get_output(backup->archiver.stream)
+                                                  : backup->received;
     uint8_t head[FRAME_HEAD_BYTES];
 
     if (evbuffer_copyout(input, head, sizeof head) != sizeof head ||
-        (backup->archiver && evbuffer_get_length(to) >= QUEUED_MAX_BYTES))
+        (backup->archiver.stream && evbuffer_get_length(to) >= QUEUED_MAX_BYTES))
         return 0;
     const size_t length = frame_length(head);
     if (head[0] != FRAME_STDIN || length > FRAME_DATA_MAX || backup->input_ended)
@@ -314,7 +282,7 @@ static int take_frame(struct backup *backup, struct error *err)
     backup->input_ended = length == 0;
     if (evbuffer_remove_buffer(input, to, length) != (int)length)
         return error_oom(err);
-    return !backup->archiver && begin_restore(backup, err) < 0 ? error_code(err) : 1;
+    return !backup->archiver.stream && begin_restore(backup, err) < 0 ? error_code(err) : 1;
 }
 
 /* Listens to the client exactly while the archiver keeps up. */
@@ -334,8 +302,9 @@ static void forward_input(struct backup *backup)
         bufferevent_disable(backup->client, EV_READ);
     else
         bufferevent_enable(backup->client, EV_READ);
-    if (backup->input_ended && evbuffer_get_length(bufferevent_get_output(backup->archiver)) == 0)
-        shutdown(bufferevent_getfd(backup->archiver), SHUT_WR);
+    if (backup->input_ended &&
+        evbuffer_get_length(bufferevent_get_output(backup->archiver.stream)) == 0)
+        shutdown(bufferevent_getfd(backup->archiver.stream), SHUT_WR);
 }
 
 static int admit(struct backup *backup, const cJSON *body, struct error *err)
@@ -353,12 +322,17 @@ static int admit(struct backup *backup, const cJSON *body, struct error *err)
         return error_oom(err);
     if (json_get(body, "key") && snapshot_check_key(backup->manager, backup->key ?: "", err) < 0)
         return error_code(err);
-    if (backup->restoring)
+    if (backup->restoring && !backup->only_volumes)
         return check_absent(backup->manager, backup->workspace_id, err);
 
     struct workspace *workspace = workspace_find(backup->manager, backup->workspace_id);
     if (!workspace || workspace->removing || workspace->solitary)
         return error_say(err, ENOENT, "there is no workspace %s", backup->workspace_id);
+    if (backup->only_volumes && (!backup->restoring || !workspace->volumes_host))
+        return error_say(err, EBUSY, "workspace %s waits for no host's volumes", workspace->id);
+    if (!backup->restoring && workspace->volumes_host)
+        return error_say(err, EBUSY, "host %s still has the volumes of workspace %s",
+                         workspace->volumes_host, workspace->id);
     if (workspace->damaged)
         return error_say(err, EBUSY, WORKSPACE_DAMAGED_TEXT);
     backup->workspace = workspace_hold(workspace);
@@ -381,7 +355,8 @@ static void handle(struct api_request *req)
         .restoring = str_ends_with(req->route->path, "/restore"),
         .workspace_id = strdup(req->params[0]),
         .received = evbuffer_new(),
-        .notes_fd = -1,
+        .archiver.notes_fd = -1,
+        .only_volumes = json_get_bool(body, "only_volumes"),
     };
     LIST_INSERT_HEAD(&req->manager->backups, backup, link);
     if (admit(backup, body, &err) < 0) {

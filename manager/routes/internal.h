@@ -39,6 +39,11 @@ struct workspace_grants;
 MUST_USE int grants_check_on_host(const struct settings *settings,
                                   const struct workspace_grants *grants, struct error *err);
 
+/* For a person whom another host has removed. Harmless a second time. */
+struct person;
+bool users_has_belongings(struct manager *manager, const struct person *person);
+void users_end_belongings(struct manager *manager, const struct person *person);
+
 void token_revoke_and_disconnect(struct manager *manager, struct token *token);
 /* Revokes, in memory, the tokens of a workspace whose rows have been deleted. */
 void tokens_revoke_workspace(struct manager *manager, const struct workspace *workspace);
@@ -107,3 +112,12 @@ void me_conclude_change(struct api_request *req, struct store_batch *batch, int 
 void me_handle_begin_account(struct api_request *req);
 void me_handle_finish_account(struct api_request *req);
 void me_handle_callback(struct api_request *req);
+
+/* Where Traefik reaches this host: a new string, or NULL. */
+struct settings;
+char *traefik_upstream_url(const struct settings *s);
+/* The key of a router for names, and for instances that are newer than Traefik's last poll. */
+#define TRAEFIK_CATCH_ALL ""
+/* Answers with a router for each key of the listing, which is ID or HOST/ID. `hosts` has each
+ * host's URL, and may be NULL. */
+void traefik_reply(struct api_request *req, const cJSON *hosts, struct api_listing *listing);

@@ -78,7 +78,7 @@ static void on_row_deleted(int result, const struct error *err, void *userdata)
         stall(removal, err);
         return;
     }
-    if (!workspace->solitary)
+    if (!workspace->solitary && !workspace->away)
         log_write(LOG_LEVEL_INFO, workspace->id, NULL, "workspace removed");
     failed_logs_forget(workspace->manager, workspace->id);
     answer_waiters(removal, NULL);
@@ -270,7 +270,7 @@ void removal_start(struct manager *manager)
 void removal_resume(struct manager *manager)
 {
     for (struct workspace *w = NULL; (w = workspace_next_any(manager, w));)
-        if (w->removing || (w->solitary && w->holders == 0))
+        if (w->removing || (w->solitary && !w->away && w->holders == 0))
             removal_continue(w);
 }
 

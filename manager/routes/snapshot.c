@@ -188,7 +188,7 @@ static bool is_package(const char *name)
 }
 
 /* The records go before the files: one that is complete then has complete files. */
-static int read_packages(const struct workspace *workspace, cJSON *records, struct error *err)
+int snapshot_read_packages(const struct workspace *workspace, cJSON *records, struct error *err)
 {
     AUTO_CLOSE int fd = open_packages(workspace, err);
     if (fd < 0)
@@ -211,8 +211,8 @@ static int read_packages(const struct workspace *workspace, cJSON *records, stru
     return 0;
 }
 
-static int write_packages(const struct workspace *workspace, const cJSON *records,
-                          struct error *err)
+int snapshot_write_packages(const struct workspace *workspace, const cJSON *records,
+                            struct error *err)
 {
     AUTO_CLOSE int fd = open_packages(workspace, err);
     const cJSON *record;
@@ -235,7 +235,7 @@ static int read_rows(const struct workspace *workspace, cJSON *rows, struct erro
         if (store_read_for(workspace->manager->store, table->select, workspace->id, add_row,
                            cJSON_AddArrayToObject(rows, table->name), err) < 0)
             return error_code(err);
-    return read_packages(workspace, cJSON_AddObjectToObject(rows, "packages"), err);
+    return snapshot_read_packages(workspace, cJSON_AddObjectToObject(rows, "packages"), err);
 }
 
 static int add_frame(const cJSON *json, struct buf *out, struct error *err)
@@ -412,7 +412,7 @@ int snapshot_install(struct workspace *workspace, const cJSON *rows, struct erro
                          "the workspace was removed meanwhile, or the daemon stops");
     if (snapshot_check_fits(manager, rows, err) < 0 ||
         parse_grants(rows, &workspace->grants, err) < 0 ||
-        write_packages(workspace, json_get(rows, "packages"), err) < 0 ||
+        snapshot_write_packages(workspace, json_get(rows, "packages"), err) < 0 ||
         store_rows(workspace, rows, err) < 0)
         return error_code(err);
 

@@ -33,6 +33,12 @@ MUST_USE int snapshot_open(struct manager *manager, const char *workspace_id, co
 /* Refuses rows that would collide with what the host has, or that it cannot honour. */
 MUST_USE int snapshot_check_fits(struct manager *manager, const cJSON *rows, struct error *err);
 
+/* The records of a workspace's prepared packages, as the members of an object. */
+MUST_USE int snapshot_read_packages(const struct workspace *workspace, cJSON *records,
+                                    struct error *err);
+MUST_USE int snapshot_write_packages(const struct workspace *workspace, const cJSON *records,
+                                     struct error *err);
+
 /* Adds the keys of its instances, one on each line. */
 void snapshot_list_keys(const cJSON *rows, struct buf *out);
 

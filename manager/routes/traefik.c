@@ -11,7 +11,7 @@
 
 #define SERVICE "bulkhead"
 
-static char *upstream_url(const struct settings *s)
+char *traefik_upstream_url(const struct settings *s)
 {
     if (s->traefik_upstream)
         return strdup(s->traefik_upstream);
@@ -23,23 +23,38 @@ static char *upstream_url(const struct settings *s)
                       s->tls_cert ? "https" : "http", host, s->server_port);
 }
 
-static bool add_service(cJSON *http, const struct settings *settings)
+static bool add_service(cJSON *services, const char *name, const char *url)
 {
-    cJSON *service = cJSON_AddObjectToObject(cJSON_AddObjectToObject(http, "services"), SERVICE);
+    cJSON *service = name ? cJSON_AddObjectToObject(services, name) : NULL;
     cJSON *balancer = cJSON_AddObjectToObject(service, "loadBalancer");
     cJSON *server = cJSON_CreateObject();
-    AUTO_FREE char *url = upstream_url(settings);
 
     /* Whatever name Traefik goes by, we then see a Host that we know. */
     return json_add(cJSON_AddArrayToObject(balancer, "servers"), NULL, server) && url &&
            json_add_str(server, "url", url) && json_add_bool(balancer, "passHostHeader", false);
 }
 
-static bool add_router(cJSON *routers, const char *name, const char *rule, const char *entry_point)
+static char *print_services(const struct settings *settings, const cJSON *hosts)
+{
+    AUTO_JSON cJSON *services = cJSON_CreateObject();
+    AUTO_FREE char *url = traefik_upstream_url(settings);
+    bool ok = add_service(services, SERVICE, url);
+    const cJSON *host;
+
+    cJSON_ArrayForEach(host, hosts) {
+        AUTO_FREE char *name = str_format(SERVICE "-%s", host->string);
+        ok = ok && add_service(services, name, cJSON_GetStringValue(host));
+    }
+    return ok ? cJSON_PrintUnformatted(services) : NULL;
+}
+
+static bool add_router(cJSON *routers, const char *name, const char *rule, const char *service,
+                       const char *entry_point)
 {
     cJSON *router = name && rule ? cJSON_AddObjectToObject(routers, name) : NULL;
 
-    return json_add_str(router, "rule", rule) && json_add_str(router, "service", SERVICE) &&
+    return json_add_str(router, "rule", rule) && service &&
+           json_add_str(router, "service", service) &&
            json_add_str(cJSON_AddArrayToObject(router, "entryPoints"), NULL, entry_point);
 }
 
@@ -49,8 +64,11 @@ static bool is_plain(const char *id)
     return !id[strspn(id, "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789_.-")];
 }
 
-static bool add_instance(const struct api_request *req, const char *id, cJSON *routers)
+static bool add_instance(const struct api_request *req, const char *key, cJSON *routers)
 {
+    const char *id = strrchr(key, '/') ? strrchr(key, '/') + 1 : key;
+    AUTO_FREE char *service =
+        str_format(SERVICE "%s%.*s", id > key ? "-" : "", id > key ? (int)(id - key - 1) : 0, key);
     AUTO_FREE char *name = str_format("mcp-%s", id);
     AUTO_FREE char *rule = str_format("Path(`/mcp/%s`) || PathPrefix(`/mcp/%s/`)", id, id);
     const char *entry_point = req->manager->settings.traefik_entrypoint;
@@ -59,30 +77,33 @@ static bool add_instance(const struct api_request *req, const char *id, cJSON *r
         return add_router(routers, SERVICE,
                           "Path(`/mcp`) || PathPrefix(`/mcp/`) || PathPrefix(`" PROXY_METADATA_PATH
                           "/mcp/`)",
-                          entry_point);
-    return add_router(routers, name, rule, entry_point);
+                          service, entry_point);
+    return !is_plain(id) || add_router(routers, name, rule, service, entry_point);
 }
 
+void traefik_reply(struct api_request *req, const cJSON *hosts, struct api_listing *listing)
+{
+    AUTO_FREE char *services = print_services(&req->manager->settings, hosts);
+    AUTO_FREE char *tail = services ? str_format("},\"services\":%s}}", services) : NULL;
+
+    listing->head = "{\"http\":{\"routers\":{";
+    listing->tail = tail;
+    listing->add = add_instance;
+    listing->incomplete |= !tail;
+    api_reply_listing(req, listing);
+    listing->tail = NULL;
+}
+
+/* On a single host, an instance's own router is there for Traefik's logs and metrics. */
 static void handle_config(struct api_request *req)
 {
-    AUTO_JSON cJSON *http = cJSON_CreateObject();
-    AUTO_FREE char *services =
-        add_service(http, &req->manager->settings) ? cJSON_PrintUnformatted(http) : NULL;
-    AUTO_FREE char *tail = services ? str_format("},%s}", services + 1) : NULL;
-    struct api_listing listing = {
-        .head = "{\"http\":{\"routers\":{",
-        .tail = tail,
-        .add = add_instance,
-        .incomplete = !tail,
-    };
+    struct api_listing listing = { 0 };
 
-    /* The first router, with no id, serves names, and instances that are newer than Traefik's last
-     * poll. The others are there for its logs and metrics. */
-    api_listing_add_key(&listing, "");
+    api_listing_add_key(&listing, TRAEFIK_CATCH_ALL);
     for (const struct instance *i = NULL; (i = instance_next(req->manager, i));)
         if (spec_needs_sandbox(&i->spec) && is_plain(i->id))
             api_listing_add_key(&listing, i->id);
-    api_reply_listing(req, &listing);
+    traefik_reply(req, NULL, &listing);
 }
 
 int traefik_add_routes(struct manager *manager, struct error *err)

@@ -153,13 +153,52 @@ static void apply(struct api_request *req, const struct person *person, bool rem
         on_stored(error_code(&err), &err, req);
 }
 
+struct search {
+    const char *who;
+    bool found;
+};
+
+static void search_team(UNUSED const char *id, void *value, void *arg)
+{
+    const struct team *team = value;
+    struct search *search = arg;
+
+    search->found |=
+        strv_contains(&team->members, search->who) || strv_contains(&team->managers, search->who);
+}
+
 static bool is_in_a_team(struct manager *manager, const char *who)
 {
-    for (struct workspace *w = NULL; (w = workspace_next(manager, w));)
-        if (strv_contains(&w->grants.team.members, who) ||
-            strv_contains(&w->grants.team.managers, who))
+    struct search search = { who };
+
+    workspace_each_team(manager, search_team, &search);
+    return search.found;
+}
+
+bool users_has_belongings(struct manager *manager, const struct person *person)
+{
+    AUTO_FREE char *who = str_format("user:%s", person->name);
+    const struct token *token;
+
+    TAILQ_FOREACH(token, &manager->tokens->list, link)
+        if (streq(token->principal.user, person->name) || streq(token->sponsor, person->name))
             return true;
-    return false;
+    for (struct instance *i = NULL; (i = instance_next(manager, i));)
+        if (copy_find(i, person->name))
+            return true;
+    return !who || is_in_a_team(manager, who);
+}
+
+void users_end_belongings(struct manager *manager, const struct person *person)
+{
+    AUTO_FREE char *who = str_format("user:%s", person->name);
+    struct store_batch *batch = who ? store_batch_new() : NULL;
+    struct error err;
+
+    if (batch)
+        end_belongings(manager, person, who, batch);
+    if (store_commit(manager->store, batch, NULL, NULL, &err) < 0)
+        log_warn("store the removal of %s: %s", person->name, err.text);
 }
 
 /* Gives the request's name as a WHO. NULL once it has answered. */

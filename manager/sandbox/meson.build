@@ -1,1 +1,1 @@
-manager_sources += files('client.c', 'create.c', 'peer.c', 'process.c', 'request.c', 'sandbox.c')
+manager_sources += files('archiving.c', 'client.c', 'create.c', 'peer.c', 'process.c', 'request.c', 'sandbox.c')

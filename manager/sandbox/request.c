@@ -162,7 +162,7 @@ int sandbox_archive(struct manager *manager, const struct sandbox_archive *archi
     struct msg m = begin(manager->sandboxes, REQUEST_ARCHIVE);
 
     msg_put_u32(&m, archive->slot);
-    msg_put_u32(&m, archive->restoring);
+    msg_put_u32(&m, archive->mode);
     protocol_lend_fd(&m, archive->keys_fd);
     protocol_lend_fd(&m, archive->notes_fd);
     protocol_lend_fd(&m, archive->archive_fd);

@@ -16,6 +16,7 @@
 
 #include "base/error.h"
 #include "base/strv.h"
+#include "runtime/archiver.h"
 #include "runtime/sandbox_config.h"
 
 struct manager;
@@ -263,7 +264,7 @@ MUST_USE int sandbox_delete_volume(struct manager *manager, uint32_t slot, const
 /* Runs the archiver on a workspace's files (runtime/archiver.h). The fds stay the caller's. */
 struct sandbox_archive {
     uint32_t slot;
-    bool restoring;
+    enum archiver_mode mode;
     int keys_fd, notes_fd, archive_fd;
 };
 MUST_USE int sandbox_archive(struct manager *manager, const struct sandbox_archive *archive,

@@ -135,3 +135,29 @@ int fernet_decrypt(const struct fernet_key *key, const char *token, char **ret_t
     *ret_text = take_ptr(text);
     return 0;
 }
+
+#define TOKEN_START "gAAAAA" /* the version, and a time of 36 bits at most */
+#define TOKEN_CHARACTERS "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789-_="
+
+/* NOLINTNEXTLINE(misc-no-recursion): only the key's owner can nest tokens */
+int fernet_reseal(const struct fernet_key *from, const struct fernet_key *to, const char *text,
+                  char **ret_text, struct error *err)
+{
+    CLEANUP(buf_wipe) struct buf out = { 0 };
+
+    for (const char *start; (start = strstr(text, TOKEN_START));) {
+        const size_t len = strspn(start, TOKEN_CHARACTERS);
+        AUTO_FREE char *token = strndup(start, len), *made = NULL;
+        AUTO_WIPE char *opened = NULL, *inner = NULL;
+        int r = token ? fernet_decrypt(from, token, &opened, err) : error_oom(err);
+
+        if (r == -ENOMEM || (r == 0 && (fernet_reseal(from, to, opened, &inner, err) < 0 ||
+                                        fernet_encrypt(to, inner, &made, err) < 0)))
+            return error_code(err);
+        buf_add(&out, text, (size_t)(start - text));
+        buf_add_str(&out, made ?: token);
+        text = start + len;
+    }
+    buf_add_str(&out, text);
+    return (*ret_text = buf_take(&out)) ? 0 : error_oom(err);
+}

@@ -25,3 +25,8 @@ MUST_USE int fernet_encrypt(const struct fernet_key *key, const char *text, char
  * and -EILSEQ if the plaintext holds a NUL. Free the result with str_wipe. */
 MUST_USE int fernet_decrypt(const struct fernet_key *key, const char *token, char **ret_text,
                             struct error *err);
+
+/* Gives the text with each token of `from` that it holds, and each that those hold, made anew with
+ * `to`. All else stays as it is. */
+MUST_USE int fernet_reseal(const struct fernet_key *from, const struct fernet_key *to,
+                           const char *text, char **ret_text, struct error *err);

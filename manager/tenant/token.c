@@ -67,9 +67,9 @@ struct token *token_find(struct manager *manager, const char *id)
 static void tell_fronts(struct manager *manager, const struct token *token)
 {
     const char *id = token->principal.workspace;
-    const struct workspace *workspace = id ? workspace_find(manager, id) : NULL;
 
-    fronts_put_token(manager, token->hash, &token->principal, workspace ? workspace->slot : 0);
+    fronts_put_token(manager, token->hash, &token->principal,
+                     id ? workspace_gauge(manager, id) : 0);
 }
 
 struct token *token_for_caller(struct manager *manager, const struct http_caller *caller)
@@ -97,8 +97,8 @@ static void copy_groups(struct token *token, const struct person *person)
         strv_done(&token->principal.groups);
 }
 
-static void note_sign_in(struct manager *manager, struct person *person,
-                         const struct principal *principal)
+void token_note_sign_in(struct manager *manager, struct person *person,
+                        const struct principal *principal)
 {
     struct token *token;
 
@@ -132,7 +132,7 @@ static void on_use(struct manager *manager, const struct principal *principal)
         !person->removed_at_ms) {
         person->seen_at_ms = clock_wall_ms();
         if (principal_is_signed_in(principal->id))
-            note_sign_in(manager, person, principal);
+            token_note_sign_in(manager, person, principal);
         person_save(person, batch);
     }
     store_batch_relax(batch);
@@ -165,13 +165,10 @@ void token_unref(struct token *token)
 enum api_access token_role_in(struct manager *manager, const struct token *token,
                               const char *workspace_id)
 {
-    static const struct team nobody;
-    const struct workspace *workspace = workspace_find(manager, workspace_id);
-
     if (token->revoked || person_is_removed(manager, token->principal.user))
         return API_PUBLIC;
     return principal_role_in(&token->principal, workspace_id,
-                             workspace && !workspace->removing ? &workspace->grants.team : &nobody);
+                             workspace_team(manager, workspace_id));
 }
 
 static void charge(struct manager *manager, const struct token *token, ssize_t bytes)
@@ -265,40 +262,52 @@ int token_check_stored(const struct manager *manager, struct error *err)
                      "the token; free some space on the state directory's disk");
 }
 
-static int load_text(char **field, const struct store_row *row, int column)
-{
-    const char *text = store_row_text(row, column);
-
-    return str_set(field, *text ? text : NULL);
-}
-
-static int load_row(const struct store_row *row, void *userdata, struct error *err)
+int token_load_entry(struct manager *manager, const cJSON *entry, struct error *err)
 {
     CLEANUP(token_unrefp) struct token *token = token_new();
-    if (!token || str_set(&token->principal.id, store_row_text(row, 0)) < 0 ||
-        load_text(&token->principal.workspace, row, 1) < 0 ||
-        str_set(&token->principal.name, store_row_text(row, 3)) < 0 ||
-        load_text(&token->principal.user, row, 7) < 0 || load_text(&token->maker, row, 8) < 0 ||
-        load_text(&token->sponsor, row, 9) < 0)
-        return error_oom(err);
-    str_copy(token->hash, sizeof(token->hash), store_row_text(row, 2));
-    token->created_at_ms = store_row_int(row, 6);
-    token->principal.expires_ms = store_row_int(row, 10);
-    token->used_at_ms = store_row_int(row, 11);
+    struct principal *p = token ? &token->principal : NULL;
 
-    const char *instances = store_row_text(row, 5);
+    if (!p || str_set(&p->id, json_get_str(entry, "id") ?: "") < 0 ||
+        str_set(&p->workspace, json_get_str(entry, "workspace")) < 0 ||
+        str_set(&p->name, json_get_str(entry, "name") ?: "") < 0 ||
+        str_set(&p->user, json_get_str(entry, "user")) < 0 ||
+        str_set(&token->maker, json_get_str(entry, "maker")) < 0 ||
+        str_set(&token->sponsor, json_get_str(entry, "sponsor")) < 0)
+        return error_oom(err);
+    str_copy(token->hash, sizeof(token->hash), json_get_str(entry, "hash") ?: p->id);
+    token->created_at_ms = json_get_u64(entry, "created_at_ms", 0);
+    token->used_at_ms = json_get_u64(entry, "used_at_ms", 0);
+    p->expires_ms = json_get_u64(entry, "expires_at_ms", 1);
+
+    const char *instances = json_get_str(entry, "instances") ?: "";
     AUTO_JSON cJSON *json = NULL;
-    if (strlen(store_row_text(row, 2)) != TOKEN_HASH_LENGTH ||
-        token_parse_role(store_row_text(row, 4), &token->principal.role, err) < 0 ||
+    if (strlen(json_get_str(entry, "hash") ?: "") != TOKEN_HASH_LENGTH ||
+        token_parse_role(json_get_str(entry, "role"), &p->role, err) < 0 ||
         json_parse(instances, strlen(instances), JSON_DEFAULT_DEPTH, &json, err) < 0 ||
-        json_to_strv(json, &token->principal.instances) < 0) {
+        json_to_strv(json, &p->instances) < 0) {
         /* No secret hashes to an id, so it opens nothing, yet can be listed and revoked. */
-        str_copy(token->hash, sizeof(token->hash), token->principal.id);
-        log_write(LOG_LEVEL_ERROR, token->principal.workspace, NULL,
+        str_copy(token->hash, sizeof(token->hash), p->id);
+        log_write(LOG_LEVEL_ERROR, p->workspace, NULL,
                   "the stored token %s is damaged, and is refused; revoke it and create another",
-                  token->principal.id);
+                  p->id);
     }
-    return token_enlist(userdata, token) < 0 ? error_oom(err) : 0;
+    return token_enlist(manager, token) < 0 ? error_oom(err) : 0;
+}
+
+static int load_row(const struct store_row *row, void *manager, struct error *err)
+{
+    AUTO_JSON cJSON *entry = cJSON_Parse(store_row_text(row, 0));
+
+    return entry ? token_load_entry(manager, entry, err) : error_oom(err);
+}
+
+void token_count_anew(struct workspace *workspace)
+{
+    const struct token *token;
+
+    TAILQ_FOREACH(token, &workspace->manager->tokens->list, link)
+        if (streq(token->principal.workspace, workspace->id))
+            workspace->stored_bytes += (uint64_t)token_bytes(token);
 }
 
 /* Deleting the file and reloading is how the admin token is replaced. */
@@ -347,9 +356,9 @@ static int load_admin(struct manager *manager, struct error *err)
 int token_load(struct manager *manager, const char *workspace_id, struct error *err)
 {
     return store_read_for(manager->store,
-                          "SELECT id, workspace, hash, name, role, instances, created_at_ms, user,"
-                          " maker, sponsor, expires_at_ms, used_at_ms FROM tokens"
-                          " WHERE ?1 IS NULL OR workspace = ?1 ORDER BY created_at_ms, rowid",
+                          "SELECT " TOKEN_ENTRY_SQL " FROM tokens"
+                          " WHERE (?1 IS NULL AND coalesce(workspace, '')" STORE_IS_HERE ")"
+                          " OR workspace = ?1 ORDER BY created_at_ms, rowid",
                           workspace_id, load_row, manager, err);
 }
 

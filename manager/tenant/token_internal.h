@@ -1,6 +1,7 @@
 /* What the tokens share with their routes. */
 #pragma once
 
+#include "base/json.h"
 #include "base/map.h"
 #include "manager/tenant/token.h"
 
@@ -20,6 +21,23 @@ struct tokens {
     size_t retried;      /* how many of them the last try was for */
     struct event *retry;
 };
+
+/* A row of `tokens` as JSON. */
+#define TOKEN_ENTRY_SQL                                                                       \
+    "json_object('id', id, 'workspace', workspace, 'hash', hash, 'name', name, 'role', role," \
+    " 'instances', instances, 'created_at_ms', created_at_ms, 'user', user, 'maker', maker,"  \
+    " 'sponsor', sponsor, 'expires_at_ms', expires_at_ms, 'used_at_ms', used_at_ms)"
+MUST_USE int token_load_entry(struct manager *manager, const cJSON *entry, struct error *err);
+
+struct person;
+struct workspace;
+
+/* Gives the person the id and the groups of a sign-in, and their tokens those groups. */
+void token_note_sign_in(struct manager *manager, struct person *person,
+                        const struct principal *principal);
+
+/* Adds its tokens to what a workspace has stored, as it arrives from another host. */
+void token_count_anew(struct workspace *workspace);
 
 void token_make_secret(char out[TOKEN_SECRET_SIZE]);
 MUST_USE int token_parse_role(const char *name, enum api_access *ret_role, struct error *err);

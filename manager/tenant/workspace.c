@@ -25,6 +25,7 @@ enum {
 
 struct workspaces {
     struct map by_id;
+    struct map foreign; /* of struct team */
     struct workspace **by_slot;
     size_t capacity;
     uint32_t lowest_free; /* no slot below it can be given out */
@@ -73,7 +74,7 @@ struct workspace *workspace_next(struct manager *manager, const struct workspace
 {
     struct workspace *next = workspace_next_any(manager, previous);
 
-    while (next && next->personal)
+    while (next && (next->personal || next->away))
         next = workspace_next_any(manager, next);
     return next;
 }
@@ -115,8 +116,64 @@ static struct workspace *add(struct manager *manager, const char *id, uint32_t s
 
 void workspace_tell_fronts(const struct workspace *workspace)
 {
-    fronts_put_team(workspace->manager, workspace->id, workspace->slot,
-                    workspace->removing ? NULL : &workspace->grants.team);
+    if (!workspace->away)
+        fronts_put_team(workspace->manager, workspace->id, workspace->slot,
+                        workspace->removing ? NULL : &workspace->grants.team);
+}
+
+uint32_t workspace_gauge(struct manager *manager, const char *id)
+{
+    const struct workspace *workspace = workspace_find(manager, id);
+    char hash[TOKEN_HASH_LENGTH + 1];
+
+    if (workspace && !workspace->away)
+        return workspace->slot;
+    token_hash(id, strlen(id), hash);
+    hash[8] = '\0';
+    return SLOTS_MAX / 2 + (uint32_t)(strtoul(hash, NULL, 16) % (SLOTS_MAX / 2));
+}
+
+static void free_team(UNUSED const char *id, void *team, UNUSED void *arg)
+{
+    if (team)
+        team_done(team);
+    free(team);
+}
+
+int workspace_put_foreign(struct manager *manager, const char *id, struct team *team)
+{
+    struct team *kept = team ? malloc(sizeof *kept) : NULL;
+
+    free_team(id, map_remove(&manager->workspaces->foreign, id), NULL);
+    fronts_put_team(manager, id, workspace_gauge(manager, id), team ?: workspace_team(manager, id));
+    if (!team)
+        return 0;
+    if (!kept || map_put(&manager->workspaces->foreign, id, kept) < 0) {
+        free(kept);
+        return -ENOMEM;
+    }
+    *kept = *team;
+    *team = (struct team){ 0 };
+    return 0;
+}
+
+const struct team *workspace_team(struct manager *manager, const char *id)
+{
+    static const struct team nobody;
+    const struct workspace *workspace = workspace_find(manager, id);
+
+    return map_get(&manager->workspaces->foreign, id)
+               ?: workspace && !workspace->removing && !workspace->away ? &workspace->grants.team
+                                                                        : &nobody;
+}
+
+void workspace_each_team(struct manager *manager,
+                         void (*visit)(const char *id, void *team, void *arg), void *arg)
+{
+    for (struct workspace *w = NULL; (w = workspace_next(manager, w));)
+        if (!w->removing && !map_get(&manager->workspaces->foreign, w->id))
+            visit(w->id, &w->grants.team, arg);
+    map_each(&manager->workspaces->foreign, visit, arg);
 }
 
 void workspace_forget(struct workspace *workspace)
@@ -127,6 +184,8 @@ void workspace_forget(struct workspace *workspace)
     all->by_slot[workspace->slot] = NULL;
     all->lowest_free = MIN(all->lowest_free, workspace->slot);
     grants_done(&workspace->grants);
+    free(workspace->away);
+    free(workspace->volumes_host);
     free(workspace->id);
     free(workspace);
 }
@@ -198,13 +257,46 @@ int workspace_acquire(struct manager *manager, const char *id, struct workspace 
     return 0;
 }
 
-int workspace_acquire_solitary(struct manager *manager, struct workspace **ret_workspace,
-                               struct error *err)
+void workspace_solitary_id(const char *seed, char out[WORKSPACE_SOLITARY_ID_SIZE])
 {
-    char id[1 + SOLITARY_DIGITS + 1] = { SOLITARY_MARK };
+    char hash[TOKEN_HASH_LENGTH + 1];
 
-    random_hex(id + 1, SOLITARY_DIGITS);
+    token_hash(seed, strlen(seed), hash);
+    out[0] = SOLITARY_MARK;
+    str_copy(out + 1, WORKSPACE_SOLITARY_ID_SIZE - 1, hash);
+}
+
+int workspace_acquire_solitary(struct manager *manager, const char *seed,
+                               struct workspace **ret_workspace, struct error *err)
+{
+    char id[WORKSPACE_SOLITARY_ID_SIZE] = { SOLITARY_MARK };
+
+    if (manager->fleet && seed)
+        workspace_solitary_id(seed, id);
+    else
+        random_hex(id + 1, SOLITARY_DIGITS);
+    if (workspace_find(manager, id))
+        return error_say(err, EBUSY, "an earlier instance of that name is still there; try again");
     return create(manager, id, ret_workspace, err);
+}
+
+int workspace_acquire_arriving(struct manager *manager, const char *id, const char *with,
+                               struct workspace **ret_workspace, struct error *err)
+{
+    struct workspace *workspace = workspace_find(manager, id);
+
+    if (workspace && (workspace->removing || !streq(workspace->away, with)))
+        return error_say(err, EBUSY, "an earlier copy of it is still here");
+    if (workspace) {
+        *ret_workspace = workspace_hold(workspace);
+        return 0;
+    }
+    if (create(manager, id, ret_workspace, err) < 0)
+        return error_code(err);
+    if (str_set(&(*ret_workspace)->away, with) == 0)
+        return 0;
+    workspace_release(take_ptr(*ret_workspace));
+    return error_oom(err);
 }
 
 int workspace_acquire_personal(struct manager *manager, struct workspace **ret_workspace,
@@ -236,7 +328,7 @@ void workspace_release(struct workspace *workspace)
     const struct workspaces *all = workspace->manager->workspaces;
     if (!workspace->saved)
         workspace_forget(workspace); /* a request that was refused leaves nothing behind */
-    else if ((workspace->removing || workspace->solitary) && all->unheld)
+    else if ((workspace->removing || (workspace->solitary && !workspace->away)) && all->unheld)
         all->unheld(workspace);
 }
 
@@ -249,10 +341,10 @@ void workspace_save(struct workspace *workspace, struct store_batch *batch)
 {
     workspace->saved = true;
     store_batch_add(batch,
-                    "INSERT INTO workspaces (id, slot, grants, created_at_ms)"
-                    " VALUES (?, ?, '{}', ?) ON CONFLICT (id) DO NOTHING",
+                    "INSERT INTO workspaces (id, slot, grants, created_at_ms, away)"
+                    " VALUES (?, ?, '{}', ?, ?) ON CONFLICT (id) DO NOTHING",
                     STORE_TEXT(workspace->id), STORE_INT(workspace->slot),
-                    STORE_INT(workspace->created_at_ms));
+                    STORE_INT(workspace->created_at_ms), STORE_TEXT(workspace->away));
 }
 
 void workspace_count(struct workspace *workspace, enum metrics_counter counter, uint64_t amount)
@@ -312,13 +404,19 @@ void workspace_network(const struct workspace *workspace, struct network_grants 
     };
 }
 
-static bool load_grants(const char *text, struct workspace_grants *grants)
+void workspace_load_grants(struct workspace *workspace, const char *text)
 {
     AUTO_JSON cJSON *json = NULL;
     struct error err;
 
-    return json_parse(text, strlen(text), JSON_DEFAULT_DEPTH, &json, &err) == 0 &&
-           cJSON_IsObject(json) && grants_parse(json, grants, &err) == 0;
+    grants_done(&workspace->grants);
+    workspace->grants = (struct workspace_grants){ 0 };
+    workspace->damaged = json_parse(text, strlen(text), JSON_DEFAULT_DEPTH, &json, &err) < 0 ||
+                         !cJSON_IsObject(json) || grants_parse(json, &workspace->grants, &err) < 0;
+    if (workspace->damaged) {
+        grants_done(&workspace->grants);
+        log_write(LOG_LEVEL_ERROR, workspace->id, NULL, WORKSPACE_DAMAGED_TEXT);
+    }
 }
 
 static int load_row(const struct store_row *row, void *manager, struct error *err)
@@ -337,11 +435,9 @@ static int load_row(const struct store_row *row, void *manager, struct error *er
     workspace->saved = true;
     workspace->removing = store_row_int(row, 3) == 1;
     workspace->created_at_ms = store_row_int(row, 4);
-    workspace->damaged = !has_slot || !load_grants(store_row_text(row, 2), &workspace->grants);
-    if (workspace->damaged) {
-        grants_done(&workspace->grants);
-        log_write(LOG_LEVEL_ERROR, id, NULL, WORKSPACE_DAMAGED_TEXT);
-    }
+    if (*store_row_text(row, 5) && str_set(&workspace->away, store_row_text(row, 5)) < 0)
+        return error_oom(err);
+    workspace_load_grants(workspace, has_slot ? store_row_text(row, 2) : "");
     workspace_tell_fronts(workspace);
     return 0;
 }
@@ -354,7 +450,7 @@ int workspace_start(struct manager *manager, struct error *err)
 
     /* A row whose slot is damaged comes last, and gets one that is left. */
     return store_read(manager->store,
-                      "SELECT id, slot, grants, removing, created_at_ms FROM workspaces"
+                      "SELECT id, slot, grants, removing, created_at_ms, away FROM workspaces"
                       " ORDER BY slot < 0, slot",
                       load_row, manager, err);
 }
@@ -368,6 +464,8 @@ void workspace_stop(struct manager *manager)
     for (size_t slot = 0; slot < all->capacity; slot++)
         if (all->by_slot[slot])
             workspace_forget(all->by_slot[slot]);
+    map_each(&all->foreign, free_team, NULL);
+    map_done(&all->foreign);
     map_done(&all->by_id);
     free(all->by_slot);
     free(take_ptr(manager->workspaces));

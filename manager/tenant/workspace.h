@@ -49,6 +49,10 @@ struct workspace {
     bool personal; /* a solitary one that is only the home of a copy (instance/copy.h) */
     bool removing; /* it takes no new instance, and is freed when the last holder lets go */
     bool damaged;  /* its grants are unknown, and the defaults may be wider, so nothing may start */
+    /* In a fleet. It is not served here, and has no instances in memory: this is its id, or for a
+     * copy's home that of the workspace which it belongs to. Otherwise NULL. */
+    char *away;
+    char *volumes_host; /* another host that still has its volumes, or NULL */
     uint64_t
         stored_bytes;   /* of its specs, secrets and tokens, and those on their way to the disk */
     uint64_t mcp_bytes; /* of its sessions, cached lists and pins */
@@ -79,7 +83,8 @@ MUST_USE int workspace_check_id(const char *id, struct error *err);
 struct workspace *workspace_find(struct manager *manager, const char *id);
 struct workspace *workspace_find_slot(struct manager *manager, uint32_t slot);
 
-/* Both iterate in slot order: pass NULL for the first. Only the second has the personal ones. */
+/* Both iterate in slot order: pass NULL for the first. Only the second has the personal ones,
+ * and those that are away. */
 struct workspace *workspace_next(struct manager *manager, const struct workspace *previous);
 struct workspace *workspace_next_any(struct manager *manager, const struct workspace *previous);
 
@@ -88,9 +93,16 @@ struct workspace *workspace_next_any(struct manager *manager, const struct works
 MUST_USE int workspace_acquire(struct manager *manager, const char *id,
                                struct workspace **ret_workspace, struct error *err);
 
-/* The same for an instance that came without a workspace: it gets a new, solitary one. */
-MUST_USE int workspace_acquire_solitary(struct manager *manager, struct workspace **ret_workspace,
-                                        struct error *err);
+/* The same for an instance that came without a workspace: it gets a new, solitary one. In a fleet
+ * every host must come to the same id, which is then made from `seed`, unless that is NULL. */
+#define WORKSPACE_SOLITARY_ID_SIZE 34
+void workspace_solitary_id(const char *seed, char out[WORKSPACE_SOLITARY_ID_SIZE]);
+MUST_USE int workspace_acquire_solitary(struct manager *manager, const char *seed,
+                                        struct workspace **ret_workspace, struct error *err);
+
+/* And for one of any kind that another host had. A new one is away, with the workspace `with`. */
+MUST_USE int workspace_acquire_arriving(struct manager *manager, const char *id, const char *with,
+                                        struct workspace **ret_workspace, struct error *err);
 
 /* And for a copy. These leave an eighth of the uids to the others. */
 MUST_USE int workspace_acquire_personal(struct manager *manager, struct workspace **ret_workspace,
@@ -107,6 +119,21 @@ void workspace_on_unheld(struct manager *manager, void (*unheld)(struct workspac
 
 /* Call when its team has changed, or its removal has begun. */
 void workspace_tell_fronts(const struct workspace *workspace);
+
+/* Keeps the team of a workspace that is served elsewhere, and takes its lists over. NULL ends
+ * that. Returns 0 or -ENOMEM. */
+MUST_USE int workspace_put_foreign(struct manager *manager, const char *id, struct team *team);
+
+/* The team of any workspace of the fleet; an empty one if it has none, or is being removed. */
+const struct team *workspace_team(struct manager *manager, const char *id);
+void workspace_each_team(struct manager *manager,
+                         void (*visit)(const char *id, void *team, void *arg), void *arg);
+
+/* Where the fronts count its requests: its slot, or a number that is no slot here. */
+uint32_t workspace_gauge(struct manager *manager, const char *id);
+
+/* Reads grants as they are stored. If they are damaged, so is the workspace. */
+void workspace_load_grants(struct workspace *workspace, const char *text);
 
 /* Frees a workspace that nobody holds, and gives its slot back. */
 void workspace_forget(struct workspace *workspace);

@@ -31,8 +31,7 @@ static void tell_text(struct assignment *a, enum worker_type type, const char *t
     assignment_end(a);
 }
 
-/* NULL if it has one. */
-static const char *why_no_url(const struct instance *instance)
+const char *assignment_why_no_url(const struct instance *instance)
 {
     if (instance->spec.type == SPEC_URL)
         return "a \"url\" instance has no server on this host";
@@ -53,11 +52,11 @@ static void tell_fronts(const struct instance *instance)
         .slot = instance->assignment->workspace->slot,
         .stillborn = instance_is_stillborn(instance),
         .from_dataplane = instance->from_dataplane,
-        .refusal = why_no_url(instance),
+        .refusal = assignment_why_no_url(instance),
         .access = instance->spec.access,
     };
 
-    if (instance_is_listed(instance))
+    if (instance_is_listed(instance) && !instance->workspace->away)
         fronts_put_instance(instance->manager, &entry);
 }
 
@@ -117,7 +116,7 @@ static void tell_state(struct assignment *a)
     };
     const struct instance *instance = a->instance;
     struct error err;
-    const char *no_url = why_no_url(instance);
+    const char *no_url = assignment_why_no_url(instance);
     int r = a->hooks->refusal(instance, &err);
 
     if (r == 0 && instance_is_up(instance) && instance_runs_only_copies(instance))
@@ -292,7 +291,7 @@ void assignment_amend(struct instance *instance, bool tools_changed)
 void assignment_prepare(struct instance *instance)
 {
     instance->assignment->sandbox = 0;
-    if (!why_no_url(instance))
+    if (!assignment_why_no_url(instance))
         client_assign(instance->assignment);
 }
 
@@ -370,7 +369,7 @@ bool assignment_get_stats(const struct instance *instance, struct assignment_sta
 {
     const struct assignment *a = instance->assignment;
 
-    if (!a || why_no_url(instance) || instance->transport != SPEC_TRANSPORT_STDIO)
+    if (!a || assignment_why_no_url(instance) || instance->transport != SPEC_TRANSPORT_STDIO)
         return false;
     *ret_stats = (struct assignment_stats){
         .sessions = a->sessions,
@@ -414,7 +413,7 @@ void assignment_free(struct instance *instance)
     if (!a)
         return;
     if (!instance->manager->leaving) {
-        if (instance_is_listed(instance))
+        if (instance_is_listed(instance) && !instance->workspace->away)
             fronts_drop_instance(instance->manager, instance->id);
         withdraw(a);
     }

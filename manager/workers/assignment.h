@@ -30,7 +30,7 @@ struct assignment_hooks {
 
 /* The first goes before the instances. The second, after them, reads their sessions and pins. */
 MUST_USE int workers_start(struct manager *manager, struct error *err);
-MUST_USE int workers_load(struct manager *manager, struct error *err);
+MUST_USE int workers_load(struct manager *manager, const char *workspace_id, struct error *err);
 /* Leaves the workers running, for the next manager. */
 void workers_stop(struct manager *manager);
 
@@ -86,3 +86,6 @@ struct assignment_stats {
 
 /* False unless it is served over stdio. */
 bool assignment_get_stats(const struct instance *instance, struct assignment_stats *ret_stats);
+
+/* NULL if it has one. */
+const char *assignment_why_no_url(const struct instance *instance);

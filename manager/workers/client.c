@@ -462,11 +462,12 @@ int workers_start(struct manager *manager, struct error *err)
     return key_load(manager, err) < 0 ? error_code(err) : read_boot(&workers->boot, err);
 }
 
-int workers_load(struct manager *manager, struct error *err)
+int workers_load(struct manager *manager, const char *workspace_id, struct error *err)
 {
-    if (records_read_all(manager, err) < 0)
+    if (records_load(manager, workspace_id, err) < 0)
         return error_wrap(err, "read the MCP sessions");
-    return approvals_load(manager, NULL, err) < 0 ? error_wrap(err, "load the tool pins") : 0;
+    return approvals_load(manager, workspace_id, err) < 0 ? error_wrap(err, "load the tool pins")
+                                                          : 0;
 }
 
 void workers_stop(struct manager *manager)

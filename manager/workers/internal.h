@@ -115,7 +115,7 @@ struct assignment *requests_find(const struct worker_client *worker, const char 
 /* records.c and approvals.c. Each `take` reads the rest of an entry, whose assignment may be NULL,
  * and makes *batch if it has a row to add. */
 
-MUST_USE int records_read_all(struct manager *manager, struct error *err);
+MUST_USE int records_load(struct manager *manager, const char *workspace_id, struct error *err);
 void records_take(struct assignment *a, struct msg *m, struct store_batch **batch);
 void records_describe(struct assignment *a);
 /* Deletes those whose name starts like this. */

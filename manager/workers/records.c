@@ -186,8 +186,12 @@ static int on_row(const struct store_row *row, void *manager, struct error *err)
     return 0;
 }
 
-int records_read_all(struct manager *manager, struct error *err)
+int records_load(struct manager *manager, const char *workspace_id, struct error *err)
 {
+    if (workspace_id)
+        return store_read_for(manager->store, STORE_RECORDS_OF_WORKSPACE, workspace_id, on_row,
+                              manager, err);
+
     /* A record can be written just after its instance's row has gone. */
     struct store_batch *batch = store_batch_new();
 

@@ -54,7 +54,7 @@ static void on_exited(UNUSED int fd, UNUSED short what, void *userdata)
 static int spawn(struct archiver *archiver, struct msg *request, struct error *err)
 {
     struct launcher *launcher = archiver->launcher;
-    const uint32_t restoring = msg_get_u32(request);
+    const uint32_t mode = msg_get_u32(request);
     AUTO_CLOSE int keys_fd = msg_get_fd(request);
     AUTO_CLOSE int notes_fd = msg_get_fd(request);
     AUTO_CLOSE int archive_fd = msg_get_fd(request);
@@ -73,12 +73,14 @@ static int spawn(struct archiver *archiver, struct msg *request, struct error *e
 
     if (msg_end(request) < 0)
         return error_say(err, EBADMSG, "the launcher got a malformed request");
-    if (userns_workspace_id(&launcher->userns, archiver->slot, &owner, err) < 0)
+    if (mode >= ARCHIVER_SAVE_IMAGE)
+        owner = userns_image_gid(launcher->userns.single_user);
+    else if (userns_workspace_id(&launcher->userns, archiver->slot, &owner, err) < 0)
         return error_code(err);
     if (strv_addf(&env, ARCHIVER_SLOT "=%u", archiver->slot) < 0 ||
         strv_addf(&env, ARCHIVER_OWNER "=%u", owner) < 0 ||
         strv_addf(&env, ARCHIVER_FLOOR "=%" PRIu64, launcher->config->disk_floor_bytes) < 0 ||
-        strv_addf(&env, ARCHIVER_RESTORING "=%u", restoring) < 0)
+        strv_addf(&env, ARCHIVER_MODE "=%u", mode) < 0)
         return error_oom(err);
 
     int r = child_fork(CLONE_NEWPID | CLONE_NEWNET, -1, &archiver->child, err);

@@ -155,8 +155,8 @@ int peers_tenant_stderr(const struct launcher *launcher)
 
 static int start_front(struct service *service, struct error *err)
 {
-    static const char *const passed[] = { FRONT_TLS_VARIABLE, "OPENSSL_CONF", SANITIZER_VARIABLES,
-                                          NULL };
+    static const char *const passed[] = { FRONT_TLS_VARIABLE, FRONT_FLEET_VARIABLE, "OPENSSL_CONF",
+                                          SANITIZER_VARIABLES, NULL };
     struct front_process *front = CONTAINER_OF(service, struct front_process, service);
     struct launcher *launcher = service->launcher;
     struct peers *peers = &launcher->peers;

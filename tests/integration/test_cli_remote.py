@@ -107,9 +107,12 @@ def test_a_manage_token_runs_each_command_that_it_may_and_no_other(served, scrat
         "image ls": [], "image pull": ["localhost:1/a"], "image rm": ["a"], "image prune": [],
         "image import": [file, "a:1"], "backup": [scratch / "backup"], "restore": [file],
         "doctor": [], "user ls": [], "user add": ["dev"], "user rm": ["dev"],
+        "fleet hold": ["c1"],
     }
-    without_daemon = {"run", "serve", "complete", "manual"}
-    assert {name for name, _, _ in allowed} | set(refused) | without_daemon == all_commands()
+    without_daemon = {"run", "serve", "complete", "manual", "fleet init"}
+    in_the_fleet_lane = {"fleet ls", "fleet job", "fleet move", "fleet recover"}
+    assert {name for name, _, _ in allowed} | set(refused) == (
+        all_commands() - without_daemon - in_the_fleet_lane)
 
     make(served, "acme", "brief", volumes=[{"name": "spare", "target": "/data"}])
     served.cli("rm", "brief")

@@ -111,7 +111,8 @@ def row_counts(daemon):
 def test_a_workspace_serves_on_another_live_host(source, target, undisturbed):
     assert "Restored workspace acme" in target.cli("restore", "-w", "acme", source.backup).stderr
     notes = Instance(target, "notes", "acme", None)
-    assert row_counts(target) == {"instances": (4, 2), "secrets": (4, 2), "tokens": (12, 2)}
+    assert row_counts(target) == {"instances": (4, 2), "secrets": (4, 2), "tokens": (12, 2),
+                                  "tenures": (4, 0)}
     for token in source.tokens:
         assert notes.connect(token).tools() == ["sh"]
     assert notes.sh("cat ~/file; echo $V; test $KEY = marker-secret").stdout == "at home\n2\n"

@@ -139,7 +139,7 @@ static void test_a_newer_schema_is_refused_and_left_alone(void **state)
     struct error err;
 
     commit_graves(f, "a", "b");
-    assert_rows(f, "PRAGMA user_version", "3 ");
+    assert_rows(f, "PRAGMA user_version", "4 ");
     store_close(take_ptr(f->store));
     run_sql(f, "PRAGMA user_version = 99");
 
@@ -147,7 +147,7 @@ static void test_a_newer_schema_is_refused_and_left_alone(void **state)
     assert_contains(err.text, "schema version 99");
     assert_contains(err.text, f->path);
 
-    run_sql(f, "PRAGMA user_version = 3");
+    run_sql(f, "PRAGMA user_version = 4");
     reopen(f);
     assert_rows(f, "SELECT key FROM graves ORDER BY key", "a b ");
 }
