@@ -12,7 +12,9 @@ prepare_cache() {
     [[ ! -L $cache && -O $cache ]] || die "$cache is not a directory of root's: remove it"
 }
 
+# prepare_account [NAME]
 prepare_account() {
+    local test_user=${1:-$test_user}
     install_packages passwd uidmap
     if ! id "$test_user" &>/dev/null; then
         say "Creating the account $test_user"
@@ -70,6 +72,19 @@ prepare_tools() {
             die "npm could not install Node 22"
         chmod -R a+rX "$tools"
     fi
+}
+
+# Nomad, Postgres, and an account for each of a fleet's three hosts.
+prepare_fleet() {
+    local number
+    install_servers postgresql redis-server nftables
+    for number in 1 2 3; do
+        prepare_account "$test_user-$number"
+    done
+    [[ ! -x $cache/nomad/bin/nomad ]] || return 0
+    have micromamba || die "a fleet needs Nomad, which comes from conda-forge: install micromamba"
+    say "Installing Nomad from conda-forge"
+    conda_create "$cache/nomad" nomad=1.11.3
 }
 
 # npm_ci FROM DIRECTORY [NPM OPTION...]: installs what FROM/package-lock.json lists.

@@ -31,14 +31,15 @@ class Response:
 
 
 class Api:
-    """Requests to one port of the loopback with one token, each on a new connection."""
+    """Requests to one port with one token, each on a new connection."""
 
-    def __init__(self, port, token=None):
+    def __init__(self, port, token=None, address="127.0.0.1"):
+        self.address = address
         self.port = port
         self.token = token
 
     def with_token(self, token):
-        return Api(self.port, token)
+        return Api(self.port, token, self.address)
 
     def open(self, method, path, json=None, body=None, headers=None, timeout=TIMEOUT):
         """Sends a request and returns the unread http.client response, for streams.
@@ -53,7 +54,7 @@ class Api:
         if body is not None:
             sent["Content-Type"] = "application/json"
         sent = {k: v for k, v in {**sent, **(headers or {})}.items() if v is not None}
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=timeout)
+        connection = http.client.HTTPConnection(self.address, self.port, timeout=timeout)
         connection.request(method, path, body, sent)
         response = connection.getresponse()
         if connection.sock:
@@ -127,14 +128,14 @@ class McpClient:
             return reply["result"]
         raise AssertionError(f"no answer to {method}: {response.text}")
 
-    def initialize(self):
+    def initialize(self, **options):
         result = self.request("initialize", {
             "protocolVersion": self.version,
             "capabilities": {},
             "clientInfo": {"name": "bulkhead-tests", "version": "1"},
-        })
+        }, **options)
         self.version = result["protocolVersion"]
-        response = self.post({"jsonrpc": "2.0", "method": "notifications/initialized"})
+        response = self.post({"jsonrpc": "2.0", "method": "notifications/initialized"}, **options)
         if response.status != 202:
             raise McpError(f"HTTP {response.status}: {response.text}", response.status)
         return result

@@ -1,4 +1,4 @@
-"""An image of Debian, Node and server-everything, made from what this host has installed."""
+"""An image of Debian, Node and an official server, made from what this host has installed."""
 
 import io
 import json
@@ -57,12 +57,12 @@ def add_with_dependencies(folder, found):
         add_with_dependencies(next(place for place in places if place.is_dir()), found)
 
 
-def server_layer():
+def server_layer(server="server-everything"):
     def needed(info):
         return None if re.search(r"\.(map|md|[cm]?ts)$", info.name) else info
 
     folders, out = set(), io.BytesIO()
-    add_with_dependencies(host.NODE_MODULES / "@modelcontextprotocol/server-everything", folders)
+    add_with_dependencies(host.NODE_MODULES / "@modelcontextprotocol" / server, folders)
     with tarfile.open(fileobj=out, mode="w") as archive:
         for folder in sorted(folders):
             name = "app/node_modules" / folder.relative_to(host.NODE_MODULES)
@@ -71,8 +71,9 @@ def server_layer():
     return oci.Layer(tar=out.getvalue())
 
 
-def build():
+def build(server="server-everything"):
+    script = SCRIPT.replace("server-everything", server)
     return oci.Image(
-        debian_layer(), node_layer(), server_layer(),
-        Entrypoint=["node", SCRIPT], Cmd=["stdio"], User="node", WorkingDir="/app",
+        debian_layer(), node_layer(), server_layer(server),
+        Entrypoint=["node", script], Cmd=["stdio"], User="node", WorkingDir="/app",
     )

@@ -2,8 +2,6 @@
 
 import copy
 
-from .client import Api
-
 
 class Person:
     """Has a personal token, unless `token` is given."""
@@ -11,7 +9,7 @@ class Person:
     def __init__(self, daemon, name, token=None):
         self.name = name
         token = token or daemon.api.post("/tokens", {"user": name}, expect=201).json["token"]
-        self.api = Api(daemon.port, token)
+        self.api = daemon.api.with_token(token)
 
     def give(self, instance, value, name="KEY", expect=200, **more):
         body = {"value": value, **more} if value is not None else {"agree": True, **more}
