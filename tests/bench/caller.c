@@ -30,7 +30,8 @@ void caller_init(struct caller *c, const char *port, char *const door[3])
 {
     const struct addrinfo hints = { .ai_family = AF_INET, .ai_socktype = SOCK_STREAM };
     const char *colon = strchr(port, ':');
-    AUTO_FREE char *host = colon ? strndup(port, (size_t)(colon - port)) : strdup("127.0.0.1");
+    const char *plain = getenv("PLAIN_HOST") ?: "127.0.0.1";
+    AUTO_FREE char *host = colon ? strndup(port, (size_t)(colon - port)) : strdup(plain);
     struct addrinfo *found;
 
     port = colon ? colon + 1 : port;

@@ -18,7 +18,8 @@ struct caller {
     bool complete;
 };
 
-/* `port` is one of the loopback, or HOST:PORT for TLS. `door` is a path, a token, and a session or
+/* `port` is of PLAIN_HOST or the loopback, or HOST:PORT for TLS. `door` is a path, a token, and a
+ * session or
  * "-". */
 void caller_init(struct caller *c, const char *port, char *const door[3]);
 

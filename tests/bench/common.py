@@ -150,8 +150,9 @@ class Launcher:
     a tenth to a launch, and the peers are timed from C."""
 
     def __init__(self, daemon):
-        self.wire = socket.create_connection(("127.0.0.1", daemon.port))
-        self.fields = (f"Host: 127.0.0.1:{daemon.port}\r\nAuthorization: Bearer {daemon.token}\r\n"
+        self.wire = socket.create_connection((daemon.api.address, daemon.port))
+        self.fields = (f"Host: {daemon.api.address}:{daemon.port}\r\n"
+                       f"Authorization: Bearer {daemon.token}\r\n"
                        "Content-Type: application/json\r\n"
                        "Accept: application/json, text/event-stream\r\n")
 
@@ -206,19 +207,18 @@ class Launcher:
 class Target:
     """A port to put load on. Its 16 connections share `doors`, each a path and a token."""
 
-    def __init__(self, name, unit, port, doors, sessions=True, tool="echo"):
+    def __init__(self, name, unit, port, doors, sessions=True, tool="echo", address="127.0.0.1"):
         self.figure = Figure(name, unit)
         self.port = port
-        self.tool = tool
+        self.env = {"ECHO_TOOL": tool, "PLAIN_HOST": address}
         self.connections = []
         for path, token in itertools.islice(itertools.cycle(doors), 16):
-            session = sessions and McpClient(Api(port, token), path).session_id
+            session = sessions and McpClient(Api(port, token, address), path).session_id
             self.connections += [path, token, session or "-"]
         self.tails = []
 
     def load(self, seconds):
-        output = run([LOAD, self.port, seconds, *self.connections],
-                     env={"ECHO_TOOL": self.tool}).stdout
+        output = run([LOAD, self.port, seconds, *self.connections], env=self.env).stdout
         return [float(word) for word in output.split()]
 
     def sample(self, seconds):

@@ -8,6 +8,7 @@ import sys
 
 import broker
 import doze
+import fleet
 import launches
 import neighbour
 import one_url
@@ -48,6 +49,14 @@ TABLES = {
     "neighbours": {
         "neighbour": neighbour.calls,
         "neighbour-wake": neighbour.wakes,
+    },
+    "fleet": {
+        "fleet-calls": fleet.calls,
+        "fleet-wakes": fleet.wakes,
+        "fleet-launch": fleet.launch,
+        "fleet-loss": fleet.loss,
+        "fleet-take-up": fleet.take_up,
+        "fleet-costs": fleet.costs,
     },
     "release": {
         "release-calls": release.calls,
