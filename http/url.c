@@ -104,13 +104,23 @@ int url_decode(const char *text, size_t len, bool form, char *buf, size_t size)
 
 void url_encode(struct buf *out, const char *text)
 {
-    for (; *text; text++)
-        buf_addf(out, is_unreserved((unsigned char)*text) ? "%c" : "%%%02X", (unsigned char)*text);
+    while (*text) {
+        size_t len = 0;
+
+        while (is_unreserved((unsigned char)text[len]))
+            len++;
+        buf_add(out, text, len);
+        text += len;
+        if (*text)
+            buf_addf(out, "%%%02X", (unsigned char)*text++);
+    }
 }
 
 void url_add_parameter(struct buf *out, const char *name, const char *value)
 {
-    buf_addf(out, "&%s=", name);
+    buf_add_str(out, "&");
+    buf_add_str(out, name);
+    buf_add_str(out, "=");
     url_encode(out, value);
 }
 
