@@ -1,6 +1,7 @@
 """A fleet beside a single host. All are reached over the same bridge, and sync what they store."""
 
 import contextlib
+import os
 import re
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -45,7 +46,32 @@ def calls():
             for name, member, served in (("The owner", fleet.a, fleet.a), ("", fleet.b, fleet.a),
                                          (SINGLE, fleet.c, fleet.c))], rounds=15)
     yield Result("Calls on the owner", owner, single, at_least=0.95)
-    yield Result("Forwarded calls", other, owner, at_least=0.5)
+    yield Result("Forwarded calls, with both hosts on the same CPUs", other, owner, at_least=0.5)
+
+
+@contextlib.contextmanager
+def on_cpu(index):
+    """What is started meanwhile has that CPU alone."""
+    cpus = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, [sorted(cpus)[index]])
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, cpus)
+
+
+def calls_apart():
+    with make_fleet(cells=["c1"]) as fleet:
+        for index, member in enumerate((fleet.a, fleet.b)):
+            with on_cpu(index):
+                member.join().start()
+        fleet.a.hold("c1")
+        doors = [(fleet.a.create(example_spec(**POLICY)).path, call_token(fleet.a))]
+        with on_cpu(1):
+            owner, other = compare_rates([
+                Target("The owner", "calls/s", PORT, doors, address=member.api.address)
+                for member in (fleet.a, fleet.b)], rounds=15)
+    yield Result("Forwarded calls, with a CPU for each host", other, owner, at_least=0.5)
 
 
 def wakes():
@@ -125,12 +151,12 @@ def take_up():
 
 
 def replaced_at(fleet, cell, lost):
-    """When Nomad started the cell's newest task, on this process's clock."""
+    """When Nomad started the cell's newest task, or None until its client has reported that."""
     newest = max((row for row in fleet.ask_nomad("job/bulkhead/allocations")
                   if row["TaskGroup"] == cell), key=lambda row: row["CreateIndex"])
     assert newest["NodeName"] != lost.name
-    text = re.sub(r"(\.\d{6})\d*", r"\1", newest["TaskStates"]["hold"]["StartedAt"])
-    return datetime.fromisoformat(text).timestamp()
+    text = newest["TaskStates"] and newest["TaskStates"]["hold"]["StartedAt"]
+    return text and datetime.fromisoformat(text).timestamp()
 
 
 def loss():
@@ -156,7 +182,8 @@ def loss():
             while not answers(through, "memory", "read_graph"):
                 time.sleep(0.01)
             ours.samples.append((time.time() - began) * 1000)
-            allowed.samples.append((replaced_at(fleet, cell, lost) - began) * 1000 + 2 * start_ms)
+            replaced = wait_for(lambda: replaced_at(fleet, cell, lost))
+            allowed.samples.append((replaced - began) * 1000 + 2 * start_ms)
             lost.power_on()
             wait_for(lambda: all(node["Status"] == "ready" for node in fleet.ask_nomad("nodes")))
             fleet.settle()

@@ -52,6 +52,7 @@ TABLES = {
     },
     "fleet": {
         "fleet-calls": fleet.calls,
+        "fleet-calls-apart": fleet.calls_apart,
         "fleet-wakes": fleet.wakes,
         "fleet-launch": fleet.launch,
         "fleet-loss": fleet.loss,

@@ -279,6 +279,7 @@ class Fleet:
         self.directory.chmod(0o755)
         self.keys = host.give(Path(tempfile.mkdtemp(dir=self.directory)))
         ip("link", "add", BRIDGE, "up", "type", "bridge")
+        subprocess.run(["sysctl", "-eqw", "net.bridge.bridge-nf-call-iptables=0"], check=True)
         ip("address", "add", f"{OWN_ADDRESS}/24", "dev", BRIDGE)
         self.nomad_machine = Machine(self.directory, 3)
         self.server = Agent(self.nomad_machine, "server", SERVER_ROLE)
