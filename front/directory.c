@@ -167,6 +167,12 @@ bool directory_receive(struct front *front, struct msg *m)
 {
     if (m->type == FRONT_INSTANCE)
         return take_target(front, m);
+    if (m->type == FRONT_GIVEN) {
+        const char *user = msg_get_str(m);
+
+        hubs_note_given(front, user, msg_get_u64(m));
+        return msg_end(m) == 0;
+    }
     if (m->type == FRONT_TEAM || m->type == FRONT_TEAM_GONE)
         hubs_note_change(front, NULL);
     if (m->type != FRONT_INSTANCE_GONE)

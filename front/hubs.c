@@ -66,7 +66,7 @@ const struct hub_caller *hubs_find_lender(const struct connection *c)
 }
 
 struct roll {
-    const struct credential *caller;
+    const struct hub_caller *hub;
     struct msg *m;
     struct buf tools;
     size_t count;
@@ -79,10 +79,12 @@ static void name_member(const char *id, void *value, void *arg)
 
     buf_reset(&roll->tools);
     if (roll->count > HUB_MEMBERS_MAX || target->stillborn || *target->refusal ||
-        !directory_may_call(roll->caller, target, &roll->tools))
+        !directory_may_call(roll->hub->credential, target, &roll->tools))
         return;
 
     char digest[TOKEN_HASH_LENGTH + 1] = "";
+    if (roll->count == 0 && roll->hub->given_ms)
+        buf_add(&roll->tools, &roll->hub->given_ms, sizeof roll->hub->given_ms);
     if (roll->tools.len > 0)
         token_hash(roll->tools.data, roll->tools.len, digest);
     msg_put_str(roll->m, id);
@@ -102,11 +104,23 @@ void hubs_attend(struct upstream *upstream)
     if (hub->told || !upstream->trunk)
         return;
 
-    struct roll roll = { hub->credential, trunk_begin(upstream->trunk, HUB_MEMBERS) };
+    struct roll roll = { hub, trunk_begin(upstream->trunk, HUB_MEMBERS) };
     map_each(&upstream->front->directory.targets, name_member, &roll);
     trunk_end(upstream->trunk);
     buf_done(&roll.tools);
     hub->told = true;
+}
+
+void hubs_note_given(struct front *front, const char *user, uint64_t when_ms)
+{
+    struct hub_caller *hub;
+
+    LIST_FOREACH(hub, &front->hubs, link) {
+        if (hub->credential && streq(hub->credential->principal.user, user)) {
+            hub->given_ms = when_ms;
+            hub->told = false;
+        }
+    }
 }
 
 void hubs_note_change(struct front *front, const struct target *target)

@@ -20,6 +20,7 @@ enum front_type {
     FRONT_REMOVED,       /* of everyone who has been: the name, and the id of their sign-in */
     FRONT_KEYS,          /* the provider's JWK set */
     FRONT_KEYS_TRIED,    /* answers FRONT_WANT_KEYS, after any FRONT_KEYS */
+    FRONT_GIVEN,         /* a person who has given a secret, and when */
     FRONT_LISTED,
     FRONT_SYNC,  /* a number, for FRONT_SYNCED */
     FRONT_LOCAL, /* fd: an operator's connection to the Unix socket */

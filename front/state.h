@@ -43,6 +43,7 @@ struct hub_caller {
     struct credential *credential; /* held; NULL for an admin who needs none */
     struct tenant *home;           /* held; what a person's requests for /mcp are charged to */
     uint64_t seen_ms;
+    uint64_t given_ms;  /* when they last gave a secret, which may bring them tools */
     size_t connections; /* that the hub has */
     bool told;          /* the hub has its members as they now are */
     LIST_ENTRY(hub_caller) link;
@@ -260,6 +261,7 @@ const struct hub_caller *hubs_find_lender(const struct connection *c);
  */
 void hubs_attend(struct upstream *upstream);
 /* An instance comes or goes. NULL stands for a change that may concern anyone. */
+void hubs_note_given(struct front *front, const char *user, uint64_t when_ms);
 void hubs_note_change(struct front *front, const struct target *target);
 /* The hook of a hub's trunk. */
 bool hubs_receive(void *upstream, struct msg *m);

@@ -7,6 +7,7 @@
 #include "manager/core/manager.h"
 #include "manager/lifecycle/lifecycle.h"
 #include "manager/lifecycle/record.h"
+#include "manager/peers/fronts.h"
 #include "manager/tenant/people.h"
 #include "manager/tenant/secrets_internal.h"
 #include "manager/tenant/workspace.h"
@@ -244,6 +245,8 @@ int copies_set_secret(struct instance *parent, const char *user, const char *nam
         return error_code(err);
     if (restarts)
         lifecycle_wake(copy);
+    if (!was_set)
+        fronts_note_given(parent->manager, user);
     return 0;
 }
 

@@ -174,6 +174,15 @@ void fronts_put_route(struct manager *manager, const char *workspace, const char
     put(manager->fronts, &manager->fronts->routes, workspace, &m);
 }
 
+void fronts_note_given(struct manager *manager, const char *user)
+{
+    AUTO_MSG struct msg m = { .type = FRONT_GIVEN };
+
+    msg_put_str(&m, user);
+    msg_put_u64(&m, clock_now_ms());
+    broadcast(manager->fronts, &m);
+}
+
 void fronts_ask_busy(struct manager *manager, const char *workspace)
 {
     AUTO_MSG struct msg m = { .type = FRONT_ASK_BUSY };

@@ -58,6 +58,8 @@ void fronts_drop_instance(struct manager *manager, const char *id);
 /* NULL takes the team away. */
 void fronts_put_team(struct manager *manager, const char *workspace, uint32_t slot,
                      const struct team *team);
+/* Has that person's clients of /mcp list their tools again. */
+void fronts_note_given(struct manager *manager, const char *user);
 /* For a message that replaces the last of its type. Empties it. */
 void fronts_put_whole(struct manager *manager, struct msg *m);
 

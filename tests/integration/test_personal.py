@@ -9,11 +9,13 @@ import re
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from harness import Api, McpClient, McpError, shell_spec, wait_for
 from harness.apis import ApiMock, ask, curl, new_key, set_secret
+from harness.bridge import Session
 from harness.people import Person
 from harness.provider import Provider
 from harness.wire import http_spec, stdio_spec
@@ -406,6 +408,19 @@ def test_the_one_url_goes_to_their_own_sandbox(team):
 
     team.first.take_back(instance)
     assert "/console/" in json.dumps(client.call(name, {"script": "true"}))
+
+
+def test_a_client_of_the_one_url_is_told_of_the_tools_that_a_secret_brings(daemon, team):
+    instance = team.asking()
+    client = Session(SimpleNamespace(daemon=daemon, path="/mcp"), token=team.first.api.token)
+    assert client.tools() == []
+    stream = client.listen()
+    team.first.give(instance, team.api.key)
+    stream.until("notifications/tools/list_changed")
+    while not client.tools():  # its server was slow to start
+        stream.until("notifications/tools/list_changed")
+    assert client.tools() == [f"{instance.id}__sh"]
+    stream.close()
 
 
 @pytest.mark.parametrize("make_spec", [stdio_spec, http_spec])
