@@ -101,6 +101,9 @@ static int cp(const struct cli_args *args, struct error *err)
 
     if (!from == !to || str_empty(copy.remote))
         return cli_usage_error(args, "exactly one of the two must be INSTANCE:PATH");
+    if (streq(copy.local.path, "-"))
+        return cli_usage_error(args, "it takes no pipe: use `bulkhead exec INSTANCE -- cat PATH`, "
+                                     "or write ./- for a file of that name");
     if (parse_bytes(cli_value(args, "max-size") ?: MAX_SIZE_DEFAULT, &copy.local.max_bytes, err) <
         0)
         return cli_usage_error(args, "--max-size: %s", err->text);

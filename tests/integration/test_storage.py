@@ -159,6 +159,7 @@ def test_cp_takes_a_tree_in_and_out_of_an_image_with_no_tools(daemon, scratch):
     assert "No such file" in refusal(daemon, "cp", tree, f"{boxed.id}:/absent/below")
     assert "--max-size" in refusal(daemon, "cp", "--max-size", "1m", f"{boxed.id}:/data", scratch)
     assert bulkhead("cp", tree, scratch, check=False).returncode == 2
+    assert "bulkhead exec" in daemon.cli("cp", f"{boxed.id}:/data", "-", check=False).stderr
     assert not (scratch / "none").exists()
 
 
