@@ -89,7 +89,7 @@ static int replace_token(struct instance *copy, const cJSON *result, struct erro
         return error_oom(err);
     if (keep_grant(copy, result, err) < 0)
         return error_code(err);
-    record_save(copy);
+    record_save_synced(copy);
     return brokers_note_copy(copy, NULL, NULL, err);
 }
 

@@ -428,7 +428,7 @@ void record_thaw(struct instance *instance)
     record_save(instance);
 }
 
-void record_save(struct instance *instance)
+static void save(struct instance *instance, bool synced)
 {
     if (!instance->stored || instance->frozen || instance->spec.damaged ||
         instance->state >= INSTANCE_STOPPING)
@@ -437,11 +437,22 @@ void record_save(struct instance *instance)
     struct store_batch *batch = store_batch_new();
     struct error err;
 
-    store_batch_relax(batch); /* or its sync would hold up the next order's */
+    if (!synced)
+        store_batch_relax(batch); /* or its sync would hold up the next order's */
     if (add_update(instance, batch, &err) < 0 ||
         store_commit(instance->manager->store, batch, NULL, NULL, &err) < 0)
         log_write(LOG_LEVEL_WARN, instance->workspace->id, instance->id, "store its state: %s",
                   err.text);
+}
+
+void record_save(struct instance *instance)
+{
+    save(instance, false);
+}
+
+void record_save_synced(struct instance *instance)
+{
+    save(instance, true);
 }
 
 void instance_claim_for_agentarea(struct instance *instance)

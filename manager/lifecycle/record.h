@@ -42,6 +42,8 @@ void record_thaw(struct instance *instance);
 
 /* Stores what the lifecycle has learnt, in the background. Losing it costs only a new look-up. */
 void record_save(struct instance *instance);
+/* The same, for what cannot be learnt again. */
+void record_save_synced(struct instance *instance);
 
 /* Deletes the files of a key whose sandbox has ended, then its tombstone. `done` may be NULL, and
  * may run at once. If the files cannot be deleted, the next manager tries again. */

@@ -10,7 +10,7 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 
 import pytest
 
-from harness import Api, McpClient, McpError, free_port, wait_for
+from harness import Api, McpClient, McpError, Process, free_port, wait_for
 from harness.hosted import Hosted
 from harness.outside import PRIVATE, PUBLIC, greet
 from harness.people import Person
@@ -156,7 +156,11 @@ def test_a_token_is_renewed_ahead_of_time_and_before_a_wake(daemon, team):
     # By now the remote has also closed the idle connection, which must not cost the call.
     assert team.whoami(team.first) == "one" and team.grants().count("refresh_token") == 1
     assert team.second.sees(team.instance)["own_state"] == "sleeping"
-    assert team.whoami(team.second) == "two" and team.grants().count("refresh_token") == 2
+    with Process(["strace", "-fy", "-p", *daemon.pids("manager"), "-e", "trace=fsync,fdatasync"],
+                 root=True) as tracer:
+        tracer.wait_output("attached")
+        assert team.whoami(team.second) == "two" and team.grants().count("refresh_token") == 2
+        tracer.wait_output("state.db-wal")  # the old refresh token is spent
 
 
 def test_a_refused_token_is_renewed_and_an_ended_grant_asks_for_the_person(daemon, team):
