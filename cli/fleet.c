@@ -94,15 +94,16 @@ const struct cli_command command_fleet_init = {
     .run = fleet_init,
 };
 
+/* No deployments: once one has failed, for whichever cell, Nomad replaces none of its tasks. */
 static const char job_head[] = "job \"bulkhead\" {\n"
                                "  type = \"service\"\n"
                                "\n"
                                "  update {\n"
-                               "    health_check     = \"task_states\"\n"
-                               "    min_healthy_time = \"1s\"\n"
+                               "    max_parallel = 0\n"
                                "  }\n";
 
-/* A task is never restarted where it is: only Nomad's servers know where the cell should be. */
+/* A task is never restarted where it is: only Nomad's servers know where the cell should be.
+ * The key is read once, since a template that loses those servers for long kills its task. */
 static const char job_group[] = "\n"
                                 "  group \"%1$s\" {\n"
                                 "    restart {\n"
@@ -136,6 +137,7 @@ static const char job_group[] = "\n"
                                 "        destination = \"secrets/key\"\n"
                                 "        perms       = \"600\"\n"
                                 "        change_mode = \"noop\"\n"
+                                "        once        = true\n"
                                 "      }\n"
                                 "      resources {\n"
                                 "        cpu    = %4$ju\n"
