@@ -27,6 +27,7 @@ struct api {
     struct event *turn;
     api_observer *observer;
     const struct api_fleet_hooks *fleet;
+    const char *fleet_salt;
 };
 
 /* One request in a turn of the loop, so that none waits for more than one of each workspace. */
@@ -241,6 +242,16 @@ void api_observe_replies(struct manager *manager, api_observer *observer)
 void api_set_fleet_hooks(struct manager *manager, const struct api_fleet_hooks *hooks)
 {
     manager->api->fleet = hooks;
+}
+
+void api_set_fleet_salt(struct manager *manager, const char *salt)
+{
+    manager->api->fleet_salt = salt;
+}
+
+const char *api_fleet_salt(const struct manager *manager)
+{
+    return manager->api->fleet_salt;
 }
 
 bool api_holds_reply(struct api_request *req)

@@ -112,6 +112,9 @@ struct api_fleet_hooks {
     bool (*hold_reply)(struct api_request *req);
 };
 void api_set_fleet_hooks(struct manager *manager, const struct api_fleet_hooks *hooks);
+/* A text that all hosts of the fleet have, and no client; NULL on a single host. It is borrowed. */
+void api_set_fleet_salt(struct manager *manager, const char *salt);
+const char *api_fleet_salt(const struct manager *manager);
 int api_reply_status(const struct api_request *req);
 void api_release_reply(struct api_request *req);
 /* The host that answers it will also cut it off, if its token ends. */

@@ -197,5 +197,6 @@ int cells_add_routes(struct manager *manager, struct error *err)
         { HTTP_METHOD_GET, API_BETWEEN_HOSTS "/logs/{name}", API_ADMIN, outflow_handle_log },
     };
 
+    api_set_fleet_salt(manager, manager->fleet->authority);
     return api_add_routes(manager, routes, ARRAY_LEN(routes), err);
 }

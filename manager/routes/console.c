@@ -12,7 +12,9 @@
 #include "manager/core/manager.h"
 #include "manager/routes/internal.h"
 #include "manager/tenant/provider.h"
+#include "manager/tenant/token_internal.h"
 #include "manager/workers/key.h"
+#include "worker/signature.h"
 
 #include <nettle/memops.h>
 
@@ -74,12 +76,26 @@ static bool set_cookie(const struct api_request *req, const char *name, const ch
     return cookie_set(req->http, req->manager->settings.public_url, name, value);
 }
 
+/* In a fleet another host may get the cookie, and the admin token is the secret that all have. The
+ * salt keeps a signature from being a way to guess that. */
+static void sign(const struct manager *manager, const char *token,
+                 char signature[SIGNATURE_DIGITS + 1])
+{
+    const char *salt = api_fleet_salt(manager);
+
+    if (salt)
+        signature_with_key((const uint8_t *)manager->tokens->admin->hash, salt, token,
+                           strlen(token), signature);
+    else
+        workers_sign(manager, "/refresh", token, signature);
+}
+
 /* That cookie begins with our signature, so that a stranger has nothing sent to the provider. */
 static bool set_refresh_token(const struct api_request *req, const char *token)
 {
     char signature[SIGNATURE_DIGITS + 1];
 
-    workers_sign(req->manager, "/refresh", token, signature);
+    sign(req->manager, token, signature);
     AUTO_WIPE char *value = str_format("%s%s", signature, token);
     return value && set_cookie(req, COOKIE_REFRESH, value);
 }
@@ -91,7 +107,7 @@ static const char *get_refresh_token(const struct api_request *req, char value[C
 
     if (!get_cookie(req, COOKIE_REFRESH, value) || strlen(value) <= SIGNATURE_DIGITS)
         return NULL;
-    workers_sign(req->manager, "/refresh", value + SIGNATURE_DIGITS, signature);
+    sign(req->manager, value + SIGNATURE_DIGITS, signature);
     return memeql_sec(value, signature, SIGNATURE_DIGITS) ? value + SIGNATURE_DIGITS : NULL;
 }
 

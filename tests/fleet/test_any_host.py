@@ -2,6 +2,8 @@
 
 import json
 import os
+from http.cookies import SimpleCookie
+from urllib.parse import parse_qs, urlsplit
 
 import pytest
 
@@ -32,7 +34,8 @@ def provider():
 @pytest.fixture(scope="module")
 def fleet(redis, provider):
     """Workspace wa has the instance ia, named "Server A", on host a; and so on."""
-    fleet = Fleet(REDIS_URL=f"redis://{OWN_ADDRESS}:{redis.port}", **provider.settings)
+    fleet = Fleet(REDIS_URL=f"redis://{OWN_ADDRESS}:{redis.port}",
+                  BULKHEAD_OIDC_CLIENT_ID="console", **provider.settings)
     try:
         for member in fleet.hosts:
             member.machine.relay(provider.server.server_port)
@@ -154,6 +157,26 @@ def test_one_url_has_members_on_several_hosts(fleet, provider):
         assert {server["instance_id"] for server in me["servers"]} == {"ia", "ib", "ic"}
     stranger = McpClient(fleet.b.api.with_token(provider.token("guest@example.com")), "/mcp")
     assert stranger.tools() == []
+
+
+def test_a_sign_in_to_the_console_goes_on_through_every_host(fleet):
+    cookies = SimpleCookie()
+
+    def ask(member, step, expect=200):
+        headers = {"Origin": member.url, "X-Bulkhead-Console": "1",
+                   "Cookie": "; ".join(f"{name}={one.value}" for name, one in cookies.items())}
+        reply = member.api.with_token(None).post(f"/console/session/{step}", headers=headers,
+                                                 expect=expect)
+        for line in reply.headers.get_all("Set-Cookie", []):
+            cookies.load(line)
+        return reply
+
+    state = parse_qs(urlsplit(ask(fleet.a, "begin").json["url"]).query)["state"][0]
+    ask(fleet.b, f"code?code=dev@example.com&state={state}")
+    for member in fleet.hosts:
+        ask(member, "refresh")
+    cookies["bulkhead-refresh"] = cookies["bulkhead-refresh"].value.replace("dev", "ops")
+    ask(fleet.c, "refresh", expect=403)
 
 
 def test_a_manager_by_group_sees_their_workspaces_on_every_host(fleet, provider):
