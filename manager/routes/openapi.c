@@ -245,6 +245,9 @@ static void handle_document(struct api_request *req)
     put_text(b, scheme, "scheme", "bearer");
     for (const struct openapi_shape *shape = openapi_shapes; shape->name; shape++)
         describe_shape(b, object_at(b, components, "schemas"), shape);
+    for (const struct openapi_shape *shape = openapi_fleet_shapes;
+         req->manager->fleet && shape->name; shape++)
+        describe_shape(b, object_at(b, components, "schemas"), shape);
 
     api_reply_json(req, 200, b->failed ? NULL : take_ptr(document));
 }

@@ -8,6 +8,7 @@
     "memory? cpus? pids?:integer instances?:integer running?:integer egress? " \
     "disk? host_ports?:[integer] "                                             \
     "mounts?:[string] members?:[string] managers?:[string]"
+#define GATHERED " unreachable_hosts?:[string]"
 #define COUNTS(of)                                                                                 \
     "total_" of ":integer healthy_" of ":integer unhealthy_" of ":integer stopped_" of ":integer " \
     "running_" of ":integer error_" of ":integer "
@@ -50,7 +51,8 @@ const struct openapi_shape openapi_shapes[] = {
       "internal_url? environment?:object labels:object limits?:object sandbox?:object "
       "usage?:object mcp?:object json_spec:Spec revision:integer created_at:time updated_at:time "
       "warnings?:[string]" },
-    { "Instances", "The instances that the caller may see.", "instances:[Instance] total:integer" },
+    { "Instances", "The instances that the caller may see.",
+      "instances:[Instance] total:integer" GATHERED },
     { "Revision", "What an instance ran. changed names what differs from the one before.",
       "revision:integer current:boolean created_at:time image? image_digest? package? "
       "changed?:[string] changes?:[Change] json_spec:Spec" },
@@ -68,13 +70,14 @@ const struct openapi_shape openapi_shapes[] = {
     { "Health", "The last check. response_time is in nanoseconds.",
       "healthy:boolean status:" STATUS " http_reachable:boolean response_time:integer instance_id "
       "container_id service_name error? details:object timestamp:time" },
-    { "Healths", "Without instance_id in the query.", "health_checks:[Health] total:integer" },
+    { "Healths", "Without instance_id in the query.",
+      "health_checks:[Health] total:integer" GATHERED },
     { "Check", "The last check, in short. service_name is the display name.",
       "healthy:boolean container_status:" STATUS " http_reachable:boolean response_time_ms:integer "
       "container_id service_name slug url timestamp:time" },
-    { "Checks", "Without service in the query.", "health_checks:[Check] total:integer" },
+    { "Checks", "Without service in the query.", "health_checks:[Check] total:integer" GATHERED },
     { "Containers", "Instances, each under its container name.",
-      "containers:[Instance] total:integer" },
+      "containers:[Instance] total:integer" GATHERED },
     { "NewContainer", "With no workspace, an admin's container is isolated alone.",
       "service_name image port?:integer workspace_id? command?:[string] environment?:object "
       "labels?:object memory_limit? cpu_limit?" },
@@ -82,7 +85,7 @@ const struct openapi_shape openapi_shapes[] = {
       "service status:" STATUS " healthy:boolean health container:Instance timestamp:time" },
     { "ContainerCheck", "A container's last check.", "service health_status:Check timestamp:time" },
     { "Monitoring", "Both sets of counts are the same.",
-      COUNTS("containers") COUNTS("instances") "uptime timestamp:time" },
+      COUNTS("containers") COUNTS("instances") "uptime timestamp:time" GATHERED },
 
     { "DataplaneError", "A refusal on a route of AgentArea's data plane.", "error" },
     { "DataplaneLiveness", "The daemon.", "status agent_id" },
@@ -96,19 +99,21 @@ const struct openapi_shape openapi_shapes[] = {
       "id name service_name status:starting|running|failed|stopped message? url internal_url image "
       "port:integer labels:object created_at:time updated_at:time" },
     { "WorkloadStatuses", "Every instance of the data plane.",
-      "instances:[WorkloadStatus] total:integer" },
+      "instances:[WorkloadStatus] total:integer" GATHERED },
     { "Sample", "What one sandbox has used. What the host cannot measure is absent.",
       "provider resource_kind resource_id incarnation_id workspace_id state observed_at:time "
       "started_at:time cpu_limit_nanocores:integer memory_limit_bytes:integer "
       "measurement_status:available|partial|unavailable measurement_reason? measurement_at?:time "
       "cpu_usage_ns?:integer memory_usage_bytes?:integer memory_metric?" },
-    { "Samples", "One for each sandbox of the data plane.", "samples:[Sample] total:integer" },
+    { "Samples", "One for each sandbox of the data plane.",
+      "samples:[Sample] total:integer" GATHERED },
 
     { "Grants", "A member replaces one grant, and null takes it away.", GRANTS },
     { "Workspace", "A tenant, with its host uid and its grants.",
       "id uid:integer instance_count:integer " GRANTS " effective_egress solitary:boolean "
       "removing:boolean created_at:time" },
-    { "Workspaces", "Those that the caller may see.", "workspaces:[Workspace] total:integer" },
+    { "Workspaces", "Those that the caller may see.",
+      "workspaces:[Workspace] total:integer" GATHERED },
     { "GrantsOutlook", "kept names the grants that are set, and that the patch does not name.",
       "result:created|updated|unchanged changes:[Change] kept:[string]" },
     { "ExportedWorkspace", "A workspace, with the grants that are set.", "id omitted? " GRANTS },
@@ -116,7 +121,8 @@ const struct openapi_shape openapi_shapes[] = {
       "workspaces:[ExportedWorkspace] total:integer" },
     { "StoredVolume", "It is in use while the spec of an instance names it.",
       "workspace_id name size_bytes:integer instances:[string]" },
-    { "Volumes", "Those that the caller may see.", "volumes:[StoredVolume] total:integer" },
+    { "Volumes", "Those that the caller may see.",
+      "volumes:[StoredVolume] total:integer" GATHERED },
     { "InstanceStorage", "What an instance has written, without its volumes.",
       "instance_id workspace_id files_bytes:integer logs_bytes:integer" },
     { "WorkspaceStorage", "Its total, `disk`, covers all of this but the logs.",
@@ -125,7 +131,7 @@ const struct openapi_shape openapi_shapes[] = {
     { "HostStorage", "What is no workspace's, and the sum of everything.",
       "images_bytes:integer audit_bytes:integer other_bytes:integer total_bytes:integer" },
     { "Storage", "Only the admin gets the host, and only without a filter.",
-      "workspaces:[WorkspaceStorage] instances:[InstanceStorage] host?:HostStorage" },
+      "workspaces:[WorkspaceStorage] instances:[InstanceStorage] host?:HostStorage" GATHERED },
     { "BackupKey", "Without one, the key is in the backup, which then travels in frames.", "key?" },
     { "SecretValue", "At most 64 KiB. With neither hosts nor unbind, a binding stays as it is.",
       "value hosts?:[string] header? query? unbind?:boolean" },
@@ -134,7 +140,7 @@ const struct openapi_shape openapi_shapes[] = {
       "stale:[string] warnings?:[string]" },
     { "SecretRemoved", "With the instances that it breaks.",
       "message name used_by:[string] warnings?:[string]" },
-    { "Secrets", "Those that the caller may see.", "secrets:[Secret] total:integer" },
+    { "Secrets", "Those that the caller may see.", "secrets:[Secret] total:integer" GATHERED },
     { "NewToken", "Without instances, it reaches the whole workspace.",
       "workspace_id? name? role?:call|manage instances?:[string] user? expires_in?" },
     { "OwnToken", "It lasts 90d unless expires_in says otherwise.",
@@ -156,7 +162,7 @@ const struct openapi_shape openapi_shapes[] = {
       "The caller. url has all of their servers, which total counts. The issuer is there with "
       "sign-in.",
       "id name user? groups:[string] admin:boolean signed_in:boolean expires_at?:time "
-      "url issuer? workspaces:[Membership] servers:[Server] total:integer" },
+      "url issuer? workspaces:[Membership] servers:[Server] total:integer" GATHERED },
     { "Membership", "The caller's role in a workspace.", "id role:call|manage|admin" },
     { "Server", "An instance that the caller may use. Without allowed_tools, all of it.",
       "instance_id name slug workspace_id status:" STATUS " state:" STATE " url? "
@@ -188,6 +194,25 @@ const struct openapi_shape openapi_shapes[] = {
       "layers:integer instances:integer stored_at:time" },
     { "Images", "Every stored image.", "images:[Image] total:integer" },
     { "Removed", "The images that were removed.", "removed:[object] freed_bytes:integer" },
+    { 0 },
+};
+
+const struct openapi_shape openapi_fleet_shapes[] = {
+    { "Fleet", "As its database has it.", "hosts:[Host] cells:[Cell] workspaces:[Placement]" },
+    { "Host", "A daemon. last_seen is in seconds since 1970.",
+      "name state:up|silent address upstream release last_seen:integer cells:integer "
+      "workspaces:integer instances:integer running:integer capacity:integer" },
+    { "Cell", "Workspaces that move together. Its state is \"held\" or \"no task\".",
+      "name state host? job? epoch:integer dedicated:boolean workspaces:integer "
+      "instances:integer" },
+    { "Placement", "Where a workspace is. waits says what for, and trouble why.",
+      "id cell host epoch:integer instances:integer bound_for? volumes_host? waits? trouble?" },
+    { "Claim", "The cell's key, and the job whose task asks.", "key job" },
+    { "Held", "The epoch at which this host has the cell.", "epoch:integer" },
+    { "Waiting", "A workspace of the cell.", "workspace_id trouble?" },
+    { "CellReport", "Workspaces that are on their way, that do not fit, and that cannot leave.",
+      "coming:[Waiting] refused:[Waiting] anchored:[Waiting]" },
+    { "Move", "The workspace's own cell calls a move off.", "cell" },
     { 0 },
 };
 
@@ -295,5 +320,11 @@ const struct openapi_operation openapi_operations[] = {
     { "GET /me/tokens", 200, "Tokens" },
     { "POST /me/tokens", 201, "Token", "OwnToken" },
     { "DELETE /me/tokens/{token_id}", 200, "Done" },
+
+    { "GET /fleet", 200, "Fleet" },
+    { "PUT /fleet/cells/{cell}", 200, "Held", "Claim" },
+    { "GET /fleet/cells/{cell}", 200, "CellReport", .query = "epoch:integer" },
+    { "PUT /fleet/moves/{name}", 200, "object", "Move" },
+    { "POST /workspaces/{workspace}/recover", 200, "object" },
     { 0 },
 };

@@ -23,5 +23,5 @@ struct openapi_operation {
 };
 
 /* Both end in a zeroed entry. */
-extern const struct openapi_shape openapi_shapes[];
+extern const struct openapi_shape openapi_shapes[], openapi_fleet_shapes[];
 extern const struct openapi_operation openapi_operations[];
