@@ -50,6 +50,7 @@ struct api_request {
     /* What it has been found to be about, or "". */
     struct {
         char workspace[WORKSPACE_ID_MAX + 1], instance[API_SUBJECT_MAX + 1];
+        char token[API_SUBJECT_MAX + 1];
     } subject;
     enum {
         API_EFFECT_BY_STATUS,

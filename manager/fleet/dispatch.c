@@ -1,7 +1,7 @@
 /* Which host answers a management request: the one that has its workspace, all of them for a
- * listing, and otherwise this one. A guess that is wrong gives nobody a right, since the host that
- * answers judges the request as any other. */
-#include "manager/fleet/state.h"
+ * listing, and otherwise this one. The host that answers judges the request as any other, but takes
+ * its workspace to be there. So this file must read a request exactly as its handler does. */
+#include "manager/fleet/dispatch.h"
 
 #include "base/slug.h"
 #include "manager/api/listing.h"
@@ -19,6 +19,27 @@ static void set(struct subject *subject, const char *workspace)
         *subject->workspace = '\0';
 }
 
+bool dispatch_may_know(const struct api_request *req, const char *workspace)
+{
+    return !req->caller.token ||
+           token_role_in(req->manager, req->caller.token, workspace) != API_PUBLIC;
+}
+
+/* A stranger to it gets the 404 here, and so cannot tell from a delay that it exists. */
+static void set_named(const struct api_request *req, struct subject *subject, const char *workspace)
+{
+    set(subject, dispatch_may_know(req, workspace) ? workspace : NULL);
+}
+
+static bool find_by_filter(const struct api_request *req, struct subject *subject)
+{
+    char filter[WORKSPACE_ID_MAX + 1];
+
+    if (http_query(req->http, "workspace_id", filter, sizeof filter) > 0)
+        set_named(req, subject, filter);
+    return *subject->workspace;
+}
+
 struct search {
     const struct api_request *req;
     const char *text, *slug;
@@ -30,9 +51,8 @@ static bool may_know(const struct api_request *req, const char *id, const cJSON 
 {
     const char *workspace = json_get_str(entry, "workspace") ?: "";
 
-    if (req->route->access == API_CALL && req->caller.token)
-        return token_role_in(req->manager, req->caller.token, workspace) != API_PUBLIC;
-    return api_may_see_instance(req, workspace, id);
+    return req->route->access == API_CALL ? dispatch_may_know(req, workspace)
+                                          : api_may_see_instance(req, workspace, id);
 }
 
 static void match_name(const char *id, void *entry, void *arg)
@@ -53,10 +73,13 @@ static bool find_by_id(const struct api_request *req, const char *id, struct sub
 {
     const struct instance *own = id ? instance_find(req->manager, id) : NULL;
     const cJSON *entry = entry_find(req->manager->fleet, ENTRY_INSTANCE, id);
+    /* A person may have left the team since they gave it a secret. */
+    const bool takes_back =
+        req->route->access == API_CALL && req->http->method == HTTP_METHOD_DELETE;
 
     if (own && api_may_see_instance(req, own->workspace->id, id))
         set(subject, own->workspace->id);
-    else if (entry && may_know(req, id, entry))
+    else if (entry && (takes_back || may_know(req, id, entry)))
         set(subject, json_get_str(entry, "workspace"));
     return *subject->workspace;
 }
@@ -80,6 +103,14 @@ static bool find_instance(struct api_request *req, const char *text, struct subj
     return true;
 }
 
+bool dispatch_cannot_adopt(struct fleet *fleet, const char *instance_id, const char *workspace)
+{
+    const struct instance *own = instance_id ? instance_find(fleet->manager, instance_id) : NULL;
+
+    return own && own->workspace->solitary && entry_find(fleet, ENTRY_PLACEMENT, workspace) &&
+           !dispatch_is_ready(fleet, workspace);
+}
+
 /* For a request whose body may make something. Returns false once it has answered. */
 static bool read_body(struct api_request *req, struct subject *subject)
 {
@@ -91,31 +122,74 @@ static bool read_body(struct api_request *req, struct subject *subject)
     if (api_parse_json(req->http->body, req->http->body_len, req->manager->settings.max_json_depth,
                        &body, &err) < 0)
         return true;
-    const char *id = puts ? req->params[0] : json_get_str(body, "instance_id");
+    const bool validates = str_ends_with(path, "/validate");
+    const char *id = puts                                      ? req->params[0]
+                     : validates || strstr(path, "/instances") ? json_get_str(body, "instance_id")
+                                                               : NULL;
     const char *named = json_get_str(body, "workspace_id");
 
+    if (req->caller.access == API_ADMIN && dispatch_cannot_adopt(req->manager->fleet, id, named)) {
+        api_reply_error(req, 409, "instance_exists",
+                        "workspace %s is on another host than instance %s; delete the instance, "
+                        "and create it there",
+                        named, id);
+        return false;
+    }
     if (puts && !(json_get(body, "json_spec") && json_get(body, "name")))
         return find_instance(req, id, subject);
     if (find_by_id(req, id, subject))
         return true;
-    /* Postgres would refuse it too, but only after its server had taken the other's URL here. */
-    if (entry_find(req->manager->fleet, ENTRY_INSTANCE, id) && !instance_find(req->manager, id)) {
-        api_reply_error(req, 409, "instance_exists",
-                        "an instance with the id %s exists; delete it, or choose another id", id);
-        return false;
-    }
 
-    subject->creates = !http_query_flag(req->http, "dry_run") && !str_ends_with(path, "/validate");
+    /* Only these two routes know of dry runs. */
+    const bool tries = (puts || streq(path, "/instances")) && http_query_flag(req->http, "dry_run");
+    subject->creates = !tries && !validates && !str_after(path, "/images");
     const char *seed = http_is_for_dataplane(req->http) ? id
                        : streq(path, "/containers")     ? json_get_str(body, "service_name")
                                                         : NULL;
     if (!str_empty(named) && workspace_check_id(named, &err) == 0)
-        set(subject, named);
-    else if (req->caller.workspace && !json_get(body, "user"))
+        set_named(req, subject, named);
+    else if (req->caller.workspace && !(streq(path, "/tokens") && json_get(body, "user")))
         set(subject, req->caller.workspace);
     else if (seed && str_empty(named))
         workspace_solitary_id(seed, subject->workspace);
+
+    /* Postgres would refuse it too, but only after its server had taken the other's URL here. */
+    if (entry_find(req->manager->fleet, ENTRY_INSTANCE, id) && !instance_find(req->manager, id) &&
+        api_may_see_workspace(req, subject->workspace)) {
+        api_reply_error(req, 409, "instance_exists",
+                        "an instance with the id %s exists; delete it, or choose another id", id);
+        return false;
+    }
     return true;
+}
+
+static const struct listing {
+    const char *path;
+    bool has_filter;
+} listings[] = {
+    { "/containers" },
+    { "/containers/health" },
+    { "/export/instances", true },
+    { "/export/workspaces", true },
+    { "/instances", true },
+    { "/instances/health" },
+    { "/me" },
+    { "/monitoring/health-summary" },
+    { "/monitoring/status" },
+    { "/secrets", true },
+    { "/storage", true },
+    { "/volumes", true },
+    { "/workspaces" },
+    { HTTP_DATAPLANE_PATH "/instances" },
+    { HTTP_DATAPLANE_PATH "/usage" },
+};
+
+static const struct listing *find_listing(const struct api_request *req)
+{
+    for (size_t i = 0; req->http->method == HTTP_METHOD_GET && i < ARRAY_LEN(listings); i++)
+        if (streq(req->route->path, listings[i].path))
+            return &listings[i];
+    return NULL;
 }
 
 /* Returns false once it has answered. */
@@ -123,56 +197,39 @@ static bool find_subject(struct api_request *req, struct subject *subject)
 {
     const char *path = req->route->path;
     const enum http_method method = req->http->method;
+    const struct listing *listing = find_listing(req);
+    const char *own = req->caller.principal ? req->caller.principal->workspace : NULL;
     char name[INSTANCE_NAME_MAX + 1];
+    struct token *token;
     struct error err;
 
     if (strstr(path, "{workspace}")) {
-        set(subject, req->params[0]);
+        set_named(req, subject, req->params[0]);
         subject->creates = (method == HTTP_METHOD_PUT || str_ends_with(path, "/restore")) &&
                            workspace_check_id(req->params[0], &err) == 0;
     } else if (strstr(path, "{token_id}")) {
-        const struct token *token = token_find(req->manager, req->params[0]);
-        set(subject, token ? token->principal.workspace : NULL);
+        if (tokens_resolve(req, req->params[0], &token) == 1)
+            set(subject, token->principal.workspace);
+    } else if (str_ends_with(path, "/logs") && find_by_filter(req, subject)) {
+        return true;
     } else if (method == HTTP_METHOD_PUT && streq(path, "/instances/{id}")) {
         return read_body(req, subject);
     } else if (strstr(path, "{id}") || strstr(path, "{instance}") || strstr(path, "{service}")) {
         return find_instance(req, req->params[0], subject);
     } else if (method == HTTP_METHOD_POST &&
                (strstr(path, "/instances") || str_after(path, "/containers") ||
-                streq(path, "/tokens"))) {
+                streq(path, "/tokens") || streq(path, "/images/pull"))) {
         return read_body(req, subject);
     } else if (str_ends_with(path, "/health") &&
                http_query(req->http, path[1] == 'i' ? "instance_id" : "service", name,
                           sizeof name) > 0) {
         return find_instance(req, name, subject);
+    } else if (own && (listing || (method == HTTP_METHOD_POST && streq(path, "/me/tokens")))) {
+        set(subject, own);
+    } else if (listing && listing->has_filter) {
+        find_by_filter(req, subject);
     }
     return true;
-}
-
-static bool is_listing(const struct api_request *req)
-{
-    static const char *const paths[] = {
-        "/containers",
-        "/containers/health",
-        "/export/instances",
-        "/export/workspaces",
-        "/instances",
-        "/instances/health",
-        "/me",
-        "/monitoring/health-summary",
-        "/monitoring/status",
-        "/secrets",
-        "/storage",
-        "/volumes",
-        "/workspaces",
-        (HTTP_DATAPLANE_PATH "/instances"),
-        (HTTP_DATAPLANE_PATH "/usage"),
-    };
-
-    for (size_t i = 0; req->http->method == HTTP_METHOD_GET && i < ARRAY_LEN(paths); i++)
-        if (streq(req->route->path, paths[i]))
-            return true;
-    return false;
 }
 
 /* A solitary workspace's id is used again, once the last of that id has gone. */
@@ -265,23 +322,50 @@ static void reply_routers(struct api_request *req)
     traefik_reply(req, hosts, &routers.listing);
 }
 
+static void note_moving(const char *id, void *value, void *arg)
+{
+    const struct tenure *tenure = value;
+    struct fleet *fleet = tenure->fleet;
+    struct search *search = arg;
+
+    if (!tenure_is_here(fleet, id) && entry_find(fleet, ENTRY_WORKSPACE, id) &&
+        (tenure->arrival || streq(entry_text(fleet, ENTRY_PLACEMENT, id, "host"), fleet->name)) &&
+        api_may_see_workspace(search->req, id))
+        search->text = id;
+}
+
+/* Between two hosts, a workspace is in the listing of neither. Returns whether it has answered. */
+static bool refuse_if_moving(struct api_request *req)
+{
+    struct search search = { req };
+
+    map_each(&req->manager->fleet->tenures, note_moving, &search);
+    if (search.text)
+        api_reply_error(req, 503, "workspace_unavailable", "workspace %s is moving", search.text);
+    return search.text;
+}
+
 /* For one that names no workspace. Returns whether it has been taken over. */
-static bool dispatch_general(struct api_request *req, struct subject *subject)
+static bool dispatch_general(struct api_request *req)
 {
     const char *path = req->route->path;
-    const bool gets = req->http->method == HTTP_METHOD_GET;
 
-    if (gets && streq(path, "/traefik/config"))
-        reply_routers(req);
-    else if (gets && (streq(path, "/audit") || streq(path, "/events")))
-        gather(req, streq(path, "/audit") ? GATHER_LINES : GATHER_EVENTS);
-    else if (!is_listing(req))
+    if (req->http->method != HTTP_METHOD_GET)
         return false;
-    else if (req->caller.principal && req->caller.principal->workspace)
-        set(subject, req->caller.principal->workspace);
-    else
+    if (is_forwarded(req))
+        return gather_must_be_whole(req) && refuse_if_moving(req);
+
+    if (streq(path, "/traefik/config"))
+        reply_routers(req);
+    else if (streq(path, "/audit"))
+        gather(req, GATHER_LINES);
+    else if (streq(path, "/events"))
+        gather(req, GATHER_EVENTS);
+    else if (find_listing(req))
         gather(req, GATHER_OBJECT);
-    return !*subject->workspace;
+    else
+        return false;
+    return true;
 }
 
 bool dispatch(struct api_request *req)
@@ -297,14 +381,12 @@ bool dispatch(struct api_request *req)
         return false;
     if (!find_subject(req, &subject))
         return true;
-    if (!*subject.workspace && is_forwarded(req) && is_listing(req) && req->caller.principal)
-        set(&subject, req->caller.principal->workspace);
-    else if (!*subject.workspace && !is_forwarded(req) && dispatch_general(req, &subject))
-        return true;
+    if (!*subject.workspace)
+        return dispatch_general(req);
 
     const char *workspace = subject.workspace;
     const bool placed = entry_find(fleet, ENTRY_PLACEMENT, workspace);
-    if (!*workspace || dispatch_is_ready(fleet, workspace) ||
+    if (dispatch_is_ready(fleet, workspace) ||
         (!placed && !(subject.creates && req->caller.access == API_ADMIN)))
         return false;
 

@@ -2,22 +2,23 @@
  *
  * Objects are merged: their arrays are joined, and their numbers added. Lines of the audit log are
  * merged by their time, and what is followed is passed on as it comes. */
-#include "manager/fleet/state.h"
+#include "manager/fleet/dispatch.h"
 
 #include "base/units.h"
 
 #define UNREACHABLE_HEADER FORWARD_HEADER_PREFIX "Unreachable"
-#define GATHERED_MAX_BYTES (128 * MIB)
 
 enum {
     ANSWER_MS = 5000,
     SURVEY_MS = 120000, /* of a host's files */
+    RETRY_MS = 2000,
     QUEUED_MAX_BYTES = 256 * 1024,
 };
 
 struct source {
     struct host_request request;
     struct gathering *gathering;
+    char host[HOST_NAME_SIZE];
     struct buf text;
     size_t sent; /* of that */
     bool answered, ended, failed;
@@ -28,6 +29,8 @@ struct gathering {
     enum gather_form form;
     bool live;     /* it has no end, and no order */
     uint64_t tail; /* how many of the last lines are wanted, or UINT64_MAX */
+    struct event *retry;
+    struct error failure; /* of some source */
     LIST_ENTRY(gathering) link;
     size_t count;
     struct source sources[];
@@ -43,6 +46,7 @@ static void gathering_free(struct gathering *g)
         host_request_end(&source->request);
         buf_done(&source->text);
     }
+    event_drop(&g->retry);
     LIST_REMOVE(g, link);
     free(g);
 }
@@ -182,18 +186,27 @@ static void begin_reply(struct gathering *g)
     {
         const struct host_request *request = &source->request;
 
-        /* What is wrong with the request is wrong on every host. */
-        if (request->status >= 400 && request->status < 500) {
+        /* This host says what is wrong with the request. Another may lag behind, or be leaving. */
+        if (streq(source->host, g->req->manager->fleet->name) && request->status / 100 == 4 &&
+            request->status != 421) {
             http_respond(http, request->status, "application/json", request->body.data,
                          request->body.len);
             gathering_free(g);
             return;
         }
         source->answered &= !source->failed;
-        if (source->failed && strv_add(&unreachable, request->call.host) < 0) {
+        if (source->failed && strv_add(&unreachable, source->host) < 0) {
             gathering_abort(g);
             return;
         }
+    }
+
+    if (unreachable.len > 0 && gather_must_be_whole(g->req)) {
+        api_reply_error(g->req, 503, "host_unavailable",
+                        "the export would not be whole: %s; try again, or name one workspace",
+                        g->failure.text);
+        gathering_free(g);
+        return;
     }
 
     AUTO_FREE char *names = strv_join(&unreachable, ", ");
@@ -230,16 +243,25 @@ static void on_data(struct host_request *request, const char *data, size_t len)
 {
     struct source *source = CONTAINER_OF(request, struct source, request);
     struct gathering *g = source->gathering;
+    size_t held = 0;
 
     source->answered = true;
     if (g->form != GATHER_OBJECT)
         event_drop(&request->silence);
     buf_add(&source->text, data, len);
-    if (source->text.failed || !http_hold(g->req->http, source->text.len * g->count) ||
-        source->text.len > GATHERED_MAX_BYTES)
-        gathering_abort(g);
-    else
+    FOREACH_SOURCE(each, g)
+    held += each->text.len;
+
+    if (!source->text.failed && http_hold(g->req->http, held)) {
         advance(g);
+    } else if (http_stream_begun(g->req->http)) {
+        gathering_abort(g);
+    } else {
+        api_reply_error(g->req, 503, "answer_too_large",
+                        "the hosts' answers are too large to join; ask for one workspace, or for "
+                        "fewer lines");
+        gathering_free(g);
+    }
 }
 
 static void on_ended(struct host_request *request, const struct error *err)
@@ -248,6 +270,8 @@ static void on_ended(struct host_request *request, const struct error *err)
 
     source->ended = true;
     source->failed = err;
+    if (err)
+        source->gathering->failure = *err;
     advance(source->gathering);
 }
 
@@ -256,26 +280,76 @@ static void on_client_drained(void *g)
     pass_on(g);
 }
 
-static void note_server(UNUSED const char *workspace, void *placement, void *hosts)
+static void ask(struct source *source)
 {
-    if (map_put(hosts, json_get_str(placement, "host") ?: "", hosts) < 0)
-        ((struct map *)hosts)->len = SIZE_MAX;
+    struct gathering *g = source->gathering;
+    const struct api_request *req = g->req;
+    const bool surveys = streq(req->route->path, "/storage") || streq(req->route->path, "/volumes");
+
+    forward_add_head(&source->request.head, req->http);
+    buf_add(&source->request.head, req->http->body, req->http->body_len);
+    source->ended = source->failed =
+        host_request_send(&source->request, req->manager->fleet, source->host,
+                          surveys ? SURVEY_MS : ANSWER_MS, &g->failure) < 0;
 }
 
-static void ask_host(const char *host, UNUSED void *value, void *arg)
+static void add_source(const char *host, UNUSED void *value, void *arg)
 {
     struct gathering *g = arg;
     struct source *source = &g->sources[g->count++];
-    const bool surveys =
-        streq(g->req->route->path, "/storage") || streq(g->req->route->path, "/volumes");
-    struct error err;
 
     *source = (struct source){ { .on_data = on_data, .done = on_ended }, g };
-    forward_add_head(&source->request.head, g->req->http);
-    buf_add(&source->request.head, g->req->http->body, g->req->http->body_len);
-    source->ended = source->failed =
-        host_request_send(&source->request, g->req->manager->fleet, host,
-                          surveys ? SURVEY_MS : ANSWER_MS, &err) < 0;
+    str_copy(source->host, sizeof source->host, host);
+    ask(source);
+}
+
+/* A follower must not go on without a host that has come back, or has joined. */
+static void on_retry(UNUSED evutil_socket_t fd, UNUSED short what, void *arg)
+{
+    struct gathering *g = arg;
+
+    evtimer_add(g->retry, TIMEVAL_MS(RETRY_MS));
+    if (!http_stream_begun(g->req->http))
+        return;
+    if (g->count != g->req->manager->fleet->entries[ENTRY_HOST].len) {
+        http_stream_end(g->req->http);
+        gathering_free(g);
+        return;
+    }
+    FOREACH_SOURCE(source, g)
+    {
+        if (source->failed) {
+            host_request_end(&source->request);
+            ask(source);
+        }
+    }
+}
+
+struct servers {
+    const struct api_request *req;
+    struct map names;
+    bool incomplete;
+};
+
+static void note_server(const char *workspace, void *placement, void *arg)
+{
+    struct servers *servers = arg;
+    const char *host = json_get_str(placement, "host");
+
+    if (host && dispatch_may_know(servers->req, workspace))
+        servers->incomplete |= map_put(&servers->names, host, servers) < 0;
+}
+
+/* Only a host with a workspace of the caller's has anything to list. */
+static int find_servers(const struct api_request *req, struct map *ret_names)
+{
+    struct fleet *fleet = req->manager->fleet;
+    struct servers servers = { req };
+
+    servers.incomplete = map_put(&servers.names, fleet->name, fleet) < 0;
+    map_each(&fleet->entries[ENTRY_PLACEMENT], note_server, &servers);
+    *ret_names = servers.names;
+    return servers.incomplete ? -ENOMEM : 0;
 }
 
 void gather(struct api_request *req, enum gather_form form)
@@ -285,12 +359,12 @@ void gather(struct api_request *req, enum gather_form form)
     struct error err;
     char tail[32];
 
-    /* A host with no workspace has nothing to list, but may have had, or may get, some. */
-    if (form == GATHER_OBJECT && map_put(&servers, fleet->name, fleet) == 0)
-        map_each(&fleet->entries[ENTRY_PLACEMENT], note_server, &servers);
-    const struct map *hosts = servers.len > 0 && servers.len <= fleet->entries[ENTRY_HOST].len
-                                  ? &servers
-                                  : &fleet->entries[ENTRY_HOST];
+    if (form == GATHER_OBJECT && find_servers(req, &servers) < 0) {
+        api_reply_json(req, 500, NULL);
+        return;
+    }
+    /* Any host may have had, or may get, such a workspace. */
+    const struct map *hosts = form == GATHER_OBJECT ? &servers : &fleet->entries[ENTRY_HOST];
     struct gathering *g = malloc(sizeof *g + hosts->len * sizeof g->sources[0]);
     if (!g) {
         api_reply_json(req, 500, NULL);
@@ -307,8 +381,11 @@ void gather(struct api_request *req, enum gather_form form)
         g->tail = UINT64_MAX;
     LIST_INSERT_HEAD(&fleet->gatherings, g, link);
     http_watch(req->http, gathering_abort, on_client_drained, g);
-    map_each(hosts, ask_host, g);
-    advance(g);
+    map_each(hosts, add_source, g);
+    if (g->live && timer_set(&g->retry, req->manager->base, RETRY_MS, on_retry, g) < 0)
+        gathering_abort(g);
+    else
+        advance(g);
 }
 
 void gatherings_end(struct fleet *fleet)

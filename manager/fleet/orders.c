@@ -1,6 +1,6 @@
 /* AgentArea's orders. Every host hears each, and the one that has its workspace carries it out. An
  * order waits here while that is being settled. */
-#include "manager/fleet/state.h"
+#include "manager/fleet/dispatch.h"
 
 #include "base/log.h"
 #include "manager/agentarea/agentarea.h"
@@ -51,6 +51,16 @@ static enum verdict judge(struct fleet *fleet, const struct order *order,
                                                                                        : NOT_OURS;
 }
 
+static void carry_out(struct fleet *fleet, struct order order)
+{
+    if (dispatch_cannot_adopt(fleet, order.id, order.workspace_id)) {
+        log_write(LOG_LEVEL_WARN, order.workspace_id, order.id,
+                  "it stays isolated alone, since its workspace is on another host");
+        order.workspace_id = NULL;
+    }
+    agentarea_carry_out(fleet->manager, &order);
+}
+
 static void held_order_free(struct held_order *held)
 {
     TAILQ_REMOVE(&held->fleet->orders, held, link);
@@ -85,7 +95,7 @@ static bool attend(struct held_order *held)
         return true;
     enum verdict verdict = judge(fleet, &order, workspace);
     if (verdict == CARRY_OUT)
-        agentarea_carry_out(fleet->manager, &order);
+        carry_out(fleet, order);
     if (verdict == CARRY_OUT || verdict == NOT_OURS)
         return false;
     if (clock_now_ms() >= held->until_ms) {
@@ -121,7 +131,7 @@ void orders_intercept(struct manager *manager, const struct order *order)
     enum verdict verdict = fleet->order_count ? WAIT : judge(fleet, order, workspace);
 
     if (verdict == CARRY_OUT)
-        agentarea_carry_out(manager, order);
+        carry_out(fleet, *order);
     if (verdict == CARRY_OUT || verdict == NOT_OURS)
         return;
 

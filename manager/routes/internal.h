@@ -45,6 +45,9 @@ bool users_has_belongings(struct manager *manager, const struct person *person);
 void users_end_belongings(struct manager *manager, const struct person *person);
 
 void token_revoke_and_disconnect(struct manager *manager, struct token *token);
+/* How many of the tokens that the caller may see are meant. Gives one of them, borrowed. */
+size_t tokens_resolve(const struct api_request *req, const char *id_or_name,
+                      struct token **ret_token);
 /* Revokes, in memory, the tokens of a workspace whose rows have been deleted. */
 void tokens_revoke_workspace(struct manager *manager, const struct workspace *workspace);
 

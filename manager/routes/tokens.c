@@ -113,7 +113,7 @@ static bool check_caller(struct api_request *req)
 static bool may_see(const struct api_request *req, const struct token *token)
 {
     if (is_for_self(req))
-        return streq(token->principal.user, req->caller.user);
+        return req->caller.user && streq(token->principal.user, req->caller.user);
     return api_may_see_workspace(req, token->principal.workspace ?: "");
 }
 
@@ -374,7 +374,10 @@ static void handle_create(struct api_request *req)
     const char *id = json_get_str(body, "workspace_id");
     if (is_for_self(req)) {
         id = req->caller.principal->workspace;
-        change->workspace = id ? workspace_hold(workspace_find(req->manager, id)) : NULL;
+        if (id && !(change->workspace = workspace_hold(workspace_find(req->manager, id)))) {
+            workspace_for_request(req, id);
+            return;
+        }
     } else if (id || !json_get(body, "user")) {
         change->workspace = workspace_acquire_for_request(req, id ?: req->caller.workspace ?: "");
         if (!change->workspace)
@@ -391,25 +394,40 @@ static void handle_create(struct api_request *req)
 }
 
 /* Also by its secret, which is all that the finder of a leaked token has. */
-static struct token *token_for_request(struct api_request *req, const char *id_or_name)
+size_t tokens_resolve(const struct api_request *req, const char *id_or_name,
+                      struct token **ret_token)
 {
     const struct token *by_secret =
         token_authenticate(req->manager, id_or_name, strlen(id_or_name));
-    struct token *token, *named = NULL;
+    struct token *token;
     size_t namesakes = 0;
 
     TAILQ_FOREACH(token, &req->manager->tokens->list, link) {
         if (!may_see(req, token))
             continue;
-        if (token == by_secret || streq(token->principal.id, id_or_name))
-            return token;
+        if (token == by_secret || streq(token->principal.id, id_or_name)) {
+            *ret_token = token;
+            return 1;
+        }
         if (streq(token->principal.name, id_or_name)) {
-            named = token;
+            *ret_token = token;
             namesakes++;
         }
     }
-    if (namesakes == 1)
-        return named;
+    return namesakes;
+}
+
+static struct token *token_for_request(struct api_request *req, const char *id_or_name)
+{
+    struct token *token = NULL;
+    const size_t namesakes = tokens_resolve(req, id_or_name, &token);
+
+    if (namesakes == 1) {
+        /* What the caller wrote may be the secret, or a name that is another token's id. */
+        str_copy(req->subject.token, sizeof req->subject.token, token->principal.id);
+        req->params[0] = req->subject.token;
+        return token;
+    }
 
     /* Not quoted: it may be a token's secret. */
     if (namesakes == 0)

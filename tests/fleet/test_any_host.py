@@ -249,6 +249,26 @@ def test_one_created_event_makes_one_instance(fleet, redis):
     wait_for(lambda: not set(made) & ids(fleet.a), "the deletions")
 
 
+def test_an_instance_is_not_adopted_by_a_workspace_of_another_host(fleet, redis):
+    name, events = new_id(), redis.subscribe()
+    redis.created(name, example_spec())
+    events.until(name, "running")
+    wait_for(lambda: name in ids(fleet.a))
+    solitary = fleet.a.api.get(f"/instances/{name}", expect=200).json["workspace_id"]
+    member = fleet.owner(solitary)
+    other = fleet.others(member)[0].name
+
+    redis.created(name, example_spec(), workspace_id=f"w{other}")
+    member.process.wait_output("stays isolated alone")
+    body = {"name": "x", "json_spec": example_spec(), "workspace_id": f"w{other}"}
+    assert "another host" in fleet.a.api.put(f"/instances/{name}", body, expect=409).text
+    member.api.post(f"/instances/i{other}/restart", expect=200)
+    assert member.api.get(f"/workspaces/w{other}", expect=200).json["instance_count"] == 1
+
+    fleet.a.api.put(f"/instances/{name}", {**body, "workspace_id": f"w{member.name}"}, expect=201)
+    fleet.a.api.delete(f"/instances/{name}", expect=200)
+
+
 def test_the_data_plane_works_through_any_host(fleet):
     base, name = "/dataplane/v1/instances", new_id()
     workload = {"instance_id": name, "image": BASE_IMAGE, "port": 8080,
