@@ -96,6 +96,13 @@ END $$;
 -- Changes take turns, so serials become visible in their order.
 CREATE FUNCTION enter(a jsonb) RETURNS void LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
 BEGIN
+    -- The answer is sent before the commit, so a host that is lost meanwhile would keep its turn.
+    SET LOCAL tcp_user_timeout = '3s';
+    SET LOCAL tcp_keepalives_idle = '1s';
+    SET LOCAL tcp_keepalives_interval = '1s';
+    IF current_setting('synchronous_commit') = 'off' THEN
+        SET LOCAL synchronous_commit = on;
+    END IF;
     PERFORM FROM fleet FOR UPDATE;
     PERFORM admit(a);
 END $$;

@@ -1,0 +1,50 @@
+"""Failures at the worst moment, which a trigger in Postgres draws out."""
+
+import contextlib
+import secrets
+
+from harness import wait_for
+from harness.apis import set_secret
+from helpers import echo, refusal, sh, with_volume
+
+
+@contextlib.contextmanager
+def on_take(fleet, member, statement):
+    """Runs that statement as a part of each `take` that brings a workspace to the host."""
+    fleet.database.sql(f"""
+        CREATE FUNCTION meddle() RETURNS trigger LANGUAGE plpgsql AS $$
+        BEGIN PERFORM {statement}; RETURN new; END $$;
+        CREATE TRIGGER meddle BEFORE UPDATE ON bulkhead.placements FOR EACH ROW
+        WHEN (new.host = '{member.name}' AND old.host <> new.host) EXECUTE FUNCTION meddle();""")
+    yield
+    fleet.database.sql("DROP FUNCTION meddle CASCADE;")
+
+
+def power_off_as_it_takes(fleet, member, cell):
+    """Postgres goes on with the call, and the host never has the answer."""
+    sleeping = "SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'PgSleep'"
+    member.hold(cell, wait=False)
+    wait_for(lambda: fleet.database.value(sleeping) == "1", "the take")
+    member.power_off()
+
+
+def test_a_host_that_is_lost_during_a_large_answer_holds_up_nobody(fleet):
+    fleet.a.create(id="server", workspace="acme")
+    for number in range(16):
+        set_secret(fleet.a, "acme", f"KEY{number}", secrets.token_hex(30000))
+    with on_take(fleet, fleet.b, "pg_sleep(1.5)"):
+        power_off_as_it_takes(fleet, fleet.b, "c1")
+        wait_for(lambda: fleet.a.api.put("/workspaces/acme/secrets/LATER",
+                                         {"value": "goes on"}).status == 200, "a change")
+    echo(fleet.c.connect("server"))
+
+
+def test_a_change_outlasts_a_database_that_commits_lazily(fleet):
+    fleet.a.create(id="server", workspace="acme")
+    fleet.database.sql("""ALTER SYSTEM SET synchronous_commit = off;
+                          ALTER SYSTEM SET wal_writer_delay = '10s'; SELECT pg_reload_conf();""")
+    for number in range(3):
+        set_secret(fleet.a, "acme", f"KEY{number}", "acknowledged")
+    fleet.database.kill()
+    fleet.database.start()
+    assert fleet.database.value("SELECT count(*) FROM bulkhead.rows WHERE kind = 'secret'") == "3"
