@@ -19,6 +19,7 @@
 #define HANDOVER API_BETWEEN_HOSTS "/handovers/%s?to=%s"
 
 enum {
+    ALIKE_MAX = 8,
     PING_MS = 1000,
     PING_SILENCE_MS = 5000,
     CANCEL_MS = 1000,
@@ -30,6 +31,7 @@ enum {
 };
 
 struct arrival {
+    LIST_ENTRY(arrival) link;
     struct tenure *tenure;
     char *cell; /* NULL for volumes alone */
     bool changes_cell;
@@ -63,7 +65,7 @@ void arrival_free(struct arrival *a)
     if (!a)
         return;
     a->tenure->arrival = NULL;
-    a->tenure->fleet->arrivals--;
+    LIST_REMOVE(a, link);
     stop_talking(a);
     cJSON_Delete(a->manifest);
     free(a->cell);
@@ -375,11 +377,23 @@ void arrival_call_off(struct arrival *a)
         arrival_free(a);
 }
 
+/* Those that wait for a lost host's volumes, or for a slow host, must not hold up the others. */
+static bool has_room(const struct fleet *fleet, const char *from, bool only_volumes)
+{
+    const struct arrival *a;
+    size_t alike = 0;
+
+    LIST_FOREACH(a, &fleet->arrivals, link)
+        alike += streq(a->from, from) && !a->cell == only_volumes;
+    return alike < ALIKE_MAX;
+}
+
 void arrival_begin(struct tenure *tenure, const char *cell)
 {
     struct fleet *fleet = tenure->fleet;
     const cJSON *placement = entry_find(fleet, ENTRY_PLACEMENT, tenure->id);
-    struct arrival *a = malloc(sizeof *a);
+    const char *from = json_get_str(placement, cell ? "host" : "volumes") ?: "";
+    struct arrival *a = has_room(fleet, from, !cell) ? malloc(sizeof *a) : NULL;
     struct error err;
 
     if (!a)
@@ -392,8 +406,8 @@ void arrival_begin(struct tenure *tenure, const char *cell)
     };
     tenure->arrival = a;
     tenure->refused_ms = 0;
-    fleet->arrivals++;
-    str_copy(a->from, sizeof a->from, json_get_str(placement, cell ? "host" : "volumes") ?: "");
+    LIST_INSERT_HEAD(&fleet->arrivals, a, link);
+    str_copy(a->from, sizeof a->from, from);
     if (str_set(&a->cell, cell) < 0)
         arrival_free(a);
     else if (!cell && departure_check_movable(fleet->manager, tenure->id, &err) < 0)

@@ -91,7 +91,7 @@ struct fleet {
     /* tenure.c */
     struct map tenures;
     struct event *review; /* NULL until the instances are loaded */
-    size_t arrivals;
+    LIST_HEAD(, arrival) arrivals;
 
     struct map tended; /* cells.c: when each cell's task last called */
     struct news *news;
@@ -186,7 +186,8 @@ MUST_USE int holdings_discard(struct tenure *tenure, bool handed_over, struct er
 
 /* arrival.c */
 
-/* Takes the workspace up under that cell; with NULL, fetches the volumes of one that is served. */
+/* Takes the workspace up under that cell; with NULL, fetches the volumes of one that is served.
+ * Does nothing while too many like it are under way. */
 void arrival_begin(struct tenure *tenure, const char *cell);
 /* Ends one for volumes that has had no answer yet. Both accept NULL. */
 void arrival_call_off(struct arrival *arrival);

@@ -6,7 +6,6 @@
 #include "manager/lifecycle/instances.h"
 
 enum {
-    ARRIVALS_MAX = 8,
     RETRY_FIRST_MS = 50,
     RETRY_MAX_MS = 3000,
     LOGGED_FAILURE = 8,
@@ -155,9 +154,8 @@ static bool may_begin_arrival(const struct tenure *tenure)
     const cJSON *placement = entry_find(tenure->fleet, ENTRY_PLACEMENT, tenure->id);
 
     /* An operator who asks again has cleared the trouble. */
-    return tenure->fleet->arrivals < ARRIVALS_MAX &&
-           (!tenure->refused_ms || !json_get(placement, "trouble") ||
-            clock_now_ms() - tenure->refused_ms > REFUSED_RETRY_MS);
+    return !tenure->refused_ms || !json_get(placement, "trouble") ||
+           clock_now_ms() - tenure->refused_ms > REFUSED_RETRY_MS;
 }
 
 static void review_served(struct tenure *tenure, const cJSON *placement,

@@ -28,6 +28,11 @@ def power_off_as_it_takes(fleet, member, cell):
     member.power_off()
 
 
+def host_of(fleet, workspace):
+    return fleet.database.value(
+        f"SELECT host FROM bulkhead.placements WHERE workspace = '{workspace}'")
+
+
 def test_a_host_that_is_lost_during_a_large_answer_holds_up_nobody(fleet):
     fleet.a.create(id="server", workspace="acme")
     for number in range(16):
@@ -48,3 +53,16 @@ def test_a_change_outlasts_a_database_that_commits_lazily(fleet):
     fleet.database.kill()
     fleet.database.start()
     assert fleet.database.value("SELECT count(*) FROM bulkhead.rows WHERE kind = 'secret'") == "3"
+
+
+def test_volumes_that_wait_keep_no_workspace_from_coming(make_fleet):
+    fleet = make_fleet().start()
+    fleet.a.hold("c1")
+    for number in range(40):
+        fleet.a.create(with_volume(), f"files{number}", f"team{number}")
+        fleet.a.api.post(f"/instances/files{number}/stop", expect=200)
+    fleet.a.power_off()
+    fleet.b.hold("c1")
+    left = "SELECT count(*) FROM bulkhead.placements WHERE host = 'a'"
+    wait_for(lambda: fleet.database.value(left) == "0", "all to be taken")
+    echo(fleet.b.create(workspace="new").mcp)
