@@ -147,26 +147,30 @@ static void take(struct arrival *a)
 {
     struct tenure *tenure = a->tenure;
     struct fleet *fleet = tenure->fleet;
+    const struct workspace *workspace = workspace_find(fleet->manager, tenure->id);
+    const bool has_files = tenure->stored || (workspace && !workspace->away);
+    /* A handover does not make up for those. */
+    const bool lost_volumes =
+        !has_files && streq(entry_text(fleet, ENTRY_PLACEMENT, tenure->id, "volumes"), fleet->name);
+    const uint64_t epoch = a->cell ? json_get_u64(a->manifest, "epoch", 0) : tenure->epoch;
     char fresh[FERNET_KEY_TEXT_SIZE]; /* for a workspace that has none yet */
     AUTO_FREE char *wrapped = NULL;
     struct error err;
 
     fernet_key_generate(fresh);
     if (a->cell &&
-        key_wrap(fleet, a->cell, json_get_str(a->manifest, "key") ?: fresh, &wrapped, &err) < 0) {
+        (key_wrap(fleet, a->cell, json_get_str(a->manifest, "key") ?: fresh, &wrapped, &err) < 0 ||
+         (a->manifest && !lost_volumes && holdings_note_whole(tenure, epoch, &err) < 0))) {
         fail(a, &err);
         return;
     }
     cJSON *args = link_args("workspace", tenure->id, "cell", a->cell, "key", wrapped, "volumes",
                             a->cell ? NULL : "handed over", NULL);
-    uint64_t epoch = a->cell ? json_get_u64(a->manifest, "epoch", 0) : tenure->epoch;
-    if (!json_add_bool(args, "has_files", workspace_find(fleet->manager, tenure->id)) ||
+    if (!json_add_bool(args, "has_files", has_files) ||
         (a->manifest && !json_add_u64(args, "epoch", epoch)))
         cJSON_Delete(take_ptr(args));
     /* From here on only the answer ends the arrival, so the pings' failures are ignored. */
     a->request.done = NULL;
-    tenure->offered_epoch = epoch;
-    tenure->used_ms = clock_now_ms();
     fleet_ask(fleet, a->cell ? "take" : "settle", args, on_taken, a);
 }
 

@@ -69,6 +69,20 @@ int holdings_reserve(struct tenure *tenure, const char *id, struct workspace **r
                ?: store_commit_wait(tenure->fleet->manager->store, take_ptr(batch), err);
 }
 
+/* While there are no rows, the offer's epoch takes the place of their stamp. */
+int holdings_note_whole(struct tenure *tenure, uint64_t offered_epoch, struct error *err)
+{
+    struct store_batch *batch = store_batch_new();
+
+    store_batch_add(batch, "REPLACE INTO tenures VALUES (?, 0, ?, '')", STORE_TEXT(tenure->id),
+                    STORE_INT(offered_epoch));
+    if (store_commit_wait(tenure->fleet->manager->store, batch, err) < 0)
+        return error_code(err);
+    tenure->stored = true;
+    tenure->offered_epoch = offered_epoch;
+    return 0;
+}
+
 static int add_places(const struct tenure *tenure, const cJSON *rows, struct store_batch *batch,
                       struct error *err)
 {
@@ -178,6 +192,7 @@ int holdings_load(struct tenure *tenure, const char *cell, const cJSON *taken,
         return error_code(err);
 
     tenure->epoch = epoch;
+    tenure->offered_epoch = 0;
     tenure->stored = tenure->serving = true;
     tenure->used_ms = clock_now_ms();
     if (own && !joining && bring_up(tenure, own, err) < 0)
@@ -252,7 +267,7 @@ int holdings_strip(struct tenure *tenure, bool handed_over, struct error *err)
         return error_code(err);
 
     add_away(batch, tenure->id);
-    store_batch_add(batch, "UPDATE tenures SET epoch = 0 WHERE workspace = ?",
+    store_batch_add(batch, "UPDATE tenures SET epoch = 0, stamp = 0 WHERE workspace = ?",
                     STORE_TEXT(tenure->id));
     if (mirror_add_rows(batch, tenure->id, NULL, err) < 0)
         return error_code(err);
@@ -285,6 +300,7 @@ int holdings_discard(struct tenure *tenure, bool handed_over, struct error *err)
     if (store_commit_wait(manager->store, take_ptr(batch), err) < 0)
         return error_code(err);
     tenure->stored = false;
+    tenure->offered_epoch = 0;
     for (struct workspace *w = NULL; (w = workspace_next_any(manager, w));)
         w->removing |= streq(w->away, tenure->id);
     removal_resume(manager);

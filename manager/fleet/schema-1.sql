@@ -43,6 +43,7 @@ CREATE TABLE placements (
     anchored boolean NOT NULL DEFAULT false, -- it has had a volume or a host mount
     volumes text NOT NULL,            -- the host that has those
     giver text,                       -- the last host that has handed over all that it had
+    given_up bigint,                  -- the epoch at which volumes were last given up
     trouble text
 );
 CREATE INDEX ON placements (cell);
@@ -294,7 +295,8 @@ BEGIN
             WHERE workspace = p.workspace AND bound_for = a->>'cell';
     ELSIF a ? 'volumes' THEN
         UPDATE placements SET volumes = host, trouble = NULL,
-            giver = CASE WHEN a->>'volumes' = 'handed over' THEN volumes END
+            giver = CASE WHEN a->>'volumes' = 'handed over' THEN volumes END,
+            given_up = CASE WHEN a->>'volumes' = 'handed over' THEN given_up ELSE epoch END
             WHERE workspace = p.workspace AND volumes <> host;
     ELSIF NOT EXISTS (SELECT FROM rows WHERE workspace = p.workspace) THEN
         DELETE FROM placements WHERE workspace = p.workspace;

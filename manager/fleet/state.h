@@ -48,10 +48,10 @@ struct tenure {
     struct fleet *fleet;
     uint64_t epoch; /* of the rows that are here; 0 if none are */
     uint64_t stamp; /* as the manager found it at its start */
-    bool stored;    /* it has been served here, and has a row in `tenures` */
+    bool stored;    /* its files have been here whole, and it has a row in `tenures` */
     bool serving;
     uint64_t used_ms;
-    uint64_t offered_epoch; /* at which a `take` of ours may still be on its way */
+    uint64_t offered_epoch; /* of files that were handed over, but not served yet; or 0 */
 
     /* At most one of these is under way. */
     bool asking;
@@ -176,6 +176,8 @@ MUST_USE int holdings_put_away(struct workspace *workspace, struct store_batch *
 /* Gives a workspace, or a home of its, a slot for the files that are coming. Borrowed. */
 MUST_USE int holdings_reserve(struct tenure *tenure, const char *id,
                               struct workspace **ret_workspace, struct error *err);
+/* Stores that they have all come. Once a `take` is sent they may be the only copy. */
+MUST_USE int holdings_note_whole(struct tenure *tenure, uint64_t offered_epoch, struct error *err);
 /* Brings it into service with what `take` has answered. `sessions` may be NULL. */
 MUST_USE int holdings_load(struct tenure *tenure, const char *cell, const cJSON *taken,
                            const cJSON *sessions, struct error *err);

@@ -11,7 +11,6 @@ enum {
     LOGGED_FAILURE = 8,
     REFUSED_RETRY_MS = 30000, /* each try stops the workspace for a while */
     UNUSED_MS = 60000,        /* for a placement whose workspace was never made, or is gone */
-    LATE_TAKE_MS = 600000,    /* longer than TCP goes on sending for a closed socket */
 };
 
 static struct tenure *tenure_ensure(struct fleet *fleet, const char *id)
@@ -25,11 +24,7 @@ static struct tenure *tenure_ensure(struct fleet *fleet, const char *id)
         free(tenure);
         return NULL;
     }
-    *tenure = (struct tenure){
-        .fleet = fleet,
-        .used_ms = clock_now_ms(),
-        .offered_epoch = json_get_u64(entry_find(fleet, ENTRY_PLACEMENT, id), "epoch", 0),
-    };
+    *tenure = (struct tenure){ .fleet = fleet, .used_ms = clock_now_ms() };
     memcpy(tenure->id, id, strlen(id) + 1);
     return tenure;
 }
@@ -181,6 +176,10 @@ static bool clear_away(struct tenure *tenure, const cJSON *placement, struct wor
 {
     const char *self = tenure->fleet->name;
     const bool handed_over = streq(json_get_str(placement, "giver"), self);
+    const uint64_t offered = tenure->offered_epoch;
+    /* What a failed move has left. */
+    const bool spare =
+        !tenure->stored || (placement && json_get_u64(placement, "given_up", 0) < offered);
     struct error err;
     int r;
 
@@ -191,12 +190,14 @@ static bool clear_away(struct tenure *tenure, const cJSON *placement, struct wor
     else if (streq(json_get_str(placement, "volumes"), self) || (!workspace && !tenure->stored))
         return false;
     /* Ours would be the only copy, if that `take` arrived after all. */
-    else if (placement && json_get_u64(placement, "epoch", 0) == tenure->offered_epoch &&
-             !tenure->stored && clock_now_ms() - tenure->used_ms < LATE_TAKE_MS)
+    else if (offered && json_get_u64(placement, "epoch", 0) == offered)
         return false;
     else
-        r = holdings_discard(tenure, handed_over || !tenure->stored, &err);
-    tenure_conclude(tenure, r < 0 ? &err : NULL);
+        r = holdings_discard(tenure, handed_over || spare, &err);
+    /* Success does not count, or a move that fails each time would never be given up. */
+    if (r < 0)
+        tenure_conclude(tenure, &err);
+    tenures_review_soon(tenure->fleet);
     return true;
 }
 
@@ -297,6 +298,7 @@ static int load_row(const struct store_row *row, void *arg, struct error *err)
     tenure->stored = true;
     tenure->epoch = (uint64_t)store_row_int(row, 1);
     tenure->stamp = (uint64_t)store_row_int(row, 2);
+    tenure->offered_epoch = tenure->epoch ? 0 : tenure->stamp;
     tenure->serving = tenure->epoch && !(workspace && workspace->away);
     return 0;
 }

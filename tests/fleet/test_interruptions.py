@@ -33,6 +33,46 @@ def host_of(fleet, workspace):
         f"SELECT host FROM bulkhead.placements WHERE workspace = '{workspace}'")
 
 
+def lose_the_only_copy(fleet):
+    """Leaves acme with c, and its volume on b, which is off and has never served it."""
+    fleet.a.create(with_volume(), "files", "acme")
+    sh(fleet.a.connect("files"), "echo kept >/data/file")
+    with on_take(fleet, fleet.b, "pg_sleep(1.5)"):
+        power_off_as_it_takes(fleet, fleet.b, "c1")
+    wait_for(lambda: not list(fleet.a.state.glob("volumes/*/data")), "a to let go")
+    fleet.c.hold("c1")
+    wait_for(lambda: host_of(fleet, "acme") == "c")
+    assert "waits for host b" in str(refusal(fleet.c, "files"))
+
+
+def test_a_host_that_was_lost_as_it_took_volumes_gives_them_back(fleet):
+    lose_the_only_copy(fleet)
+    fleet.b.power_on()
+    wait_for(lambda: refusal(fleet.c, "files") is None, "the volume")
+    assert sh(fleet.c.connect("files"), "cat /data/file") == "kept\n"
+    wait_for(lambda: not list(fleet.b.state.glob("volumes/*/data")), "b to let go")
+    assert not (fleet.b.state / "aside").exists()
+
+
+def test_such_volumes_are_set_aside_if_they_were_given_up(fleet):
+    lose_the_only_copy(fleet)
+    fleet.c.cli("fleet", "recover", "acme", "--give-up")
+    fleet.b.power_on()
+    [file] = wait_for(lambda: list(fleet.b.state.glob("aside/*/volumes/data/file")))
+    assert file.read_text() == "kept\n"
+
+
+def test_a_move_that_keeps_failing_ends_and_leaves_nothing(fleet):
+    fleet.a.create(with_volume(), "files", "acme")
+    sh(fleet.a.connect("files"), "echo kept >/data/file")
+    with on_take(fleet, fleet.b, "bulkhead.refuse('STA', 'not today')"):
+        assert "not today" in fleet.c.cli("fleet", "move", "acme", "c2", check=False).stderr
+    wait_for(lambda: not list(fleet.b.state.glob("volumes/*/data")), "b to clear up")
+    assert not (fleet.b.state / "aside").exists()
+    fleet.put("acme", fleet.b)
+    assert sh(fleet.c.connect("files"), "cat /data/file") == "kept\n"
+
+
 def test_a_host_that_is_lost_during_a_large_answer_holds_up_nobody(fleet):
     fleet.a.create(id="server", workspace="acme")
     for number in range(16):
@@ -66,3 +106,20 @@ def test_volumes_that_wait_keep_no_workspace_from_coming(make_fleet):
     left = "SELECT count(*) FROM bulkhead.placements WHERE host = 'a'"
     wait_for(lambda: fleet.database.value(left) == "0", "all to be taken")
     echo(fleet.b.create(workspace="new").mcp)
+
+
+def replace_disk(member):
+    member.stop()
+    member.state.rename(member.directory / "old")
+
+
+def test_a_workspace_that_is_handed_to_a_new_disk_still_waits_for_its_volumes(fleet):
+    fleet.a.create(with_volume(), "files", "acme")
+    fleet.a.create(id="plain", workspace="acme")
+    replace_disk(fleet.a)
+    fleet.b.hold("c1")
+    wait_for(lambda: host_of(fleet, "acme") == "b")
+    echo(fleet.b.connect("plain"))
+    fleet.a.start().hold("c1")
+    wait_for(lambda: host_of(fleet, "acme") == "a")
+    assert "on its earlier disk" in str(refusal(fleet.b, "files"))
