@@ -304,6 +304,14 @@ BEGIN
     RETURN announce(p.workspace);
 END $$;
 
+-- Its host has nothing of it and cannot open it, so its cell's may take it as from a lost one.
+CREATE FUNCTION disclaim(a jsonb) RETURNS jsonb LANGUAGE sql SET search_path FROM CURRENT AS $$
+    SELECT enter(a);
+    UPDATE placements SET host = ''
+        WHERE workspace = a->>'workspace' AND host = a->>'host' AND epoch = (a->'epoch')::bigint;
+    SELECT announce(a->>'workspace');
+$$;
+
 CREATE FUNCTION move(a jsonb) RETURNS jsonb LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
 BEGIN
     PERFORM enter(a);

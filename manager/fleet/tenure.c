@@ -125,8 +125,11 @@ static void on_answer(void *tenure, UNUSED const cJSON *answer, const struct err
 
 static void ask(struct tenure *tenure, const char *function, cJSON *args)
 {
+    const cJSON *placement = entry_find(tenure->fleet, ENTRY_PLACEMENT, tenure->id);
+
     tenure->asking = true;
-    if (!json_add_str(args, "workspace", tenure->id) || !json_add_u64(args, "epoch", tenure->epoch))
+    if (!json_add_str(args, "workspace", tenure->id) ||
+        !json_add_u64(args, "epoch", json_get_u64(placement, "epoch", 0)))
         cJSON_Delete(take_ptr(args));
     fleet_ask(tenure->fleet, function, args, on_answer, tenure);
 }
@@ -234,6 +237,9 @@ static void review(struct tenure *tenure)
             ask(tenure, "place", link_args("joining", "yes", NULL));
     } else if (!ours && clear_away(tenure, placement, workspace)) {
         return;
+    } else if (ours && !tenure->stored && !entry_find(fleet, ENTRY_CELL_KEY, cell) &&
+               !streq(entry_text(fleet, ENTRY_CELL, cell, "host"), fleet->name)) {
+        ask(tenure, "disclaim", cJSON_CreateObject());
     } else if (cell && may_begin_arrival(tenure)) {
         arrival_begin(tenure, cell);
     } else if (!cell && !workspace && !tenure->stored) {

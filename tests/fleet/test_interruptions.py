@@ -123,3 +123,17 @@ def test_a_workspace_that_is_handed_to_a_new_disk_still_waits_for_its_volumes(fl
     fleet.a.start().hold("c1")
     wait_for(lambda: host_of(fleet, "acme") == "a")
     assert "on its earlier disk" in str(refusal(fleet.b, "files"))
+
+
+def test_a_host_with_a_new_disk_lets_go_of_a_cell_that_it_cannot_open(make_fleet):
+    fleet = make_fleet().start()
+    task = fleet.a.hold("c1")
+    fleet.a.create(with_volume(), "files", "acme")
+    fleet.a.create(id="plain", workspace="acme")
+    replace_disk(fleet.a)
+    fleet.a.start()
+    assert task.wait() == 1
+    fleet.b.hold("c1")
+    wait_for(lambda: host_of(fleet, "acme") == "b")
+    echo(fleet.c.connect("plain"))
+    assert "waits for host a" in str(refusal(fleet.c, "files"))
