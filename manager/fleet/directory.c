@@ -151,7 +151,7 @@ static void store_token(const char *id, const cJSON *entry, struct store_batch *
         mirror_add_token(batch, text);
     else
         store_batch_add(batch, "DELETE FROM tokens WHERE id = ?", STORE_TEXT(id));
-    mirror_add_heard(batch, id);
+    mirror_add_heard(batch, kind_names[ENTRY_TOKEN], id);
 }
 
 static void follow_person(struct fleet *fleet, enum entry_kind kind, const char *name,
@@ -181,7 +181,7 @@ static void follow_person(struct fleet *fleet, enum entry_kind kind, const char 
     if (kind == ENTRY_REMOVAL || person->removed_at_ms)
         people_tell_fronts(manager);
     person_save(person, batch);
-    mirror_add_heard(batch, name);
+    mirror_add_heard(batch, kind_names[kind], name);
     if (removes && fleet->review)
         users_end_belongings(manager, person);
 }
@@ -200,12 +200,18 @@ static void follow(struct fleet *fleet, enum entry_kind kind, const char *key, c
         publish_team(fleet, key);
     } else if (kind == ENTRY_INSTANCE && !tenure_is_here(fleet, workspace ?: "")) {
         directory_publish_instance(fleet, key);
+    } else if (kind == ENTRY_TOKEN && old && entry) {
+        /* Only its last use is new, which must not undo a revocation that is on its way. */
+        if (token_find(fleet->manager, key))
+            follow_token(fleet, key, entry);
     } else if (kind == ENTRY_TOKEN && workspace) {
         if (!tenure_is_here(fleet, workspace))
             follow_token(fleet, key, entry);
     } else if (kind == ENTRY_TOKEN && batch) {
         follow_token(fleet, key, entry);
-        store_token(key, token_find(fleet->manager, key) ? entry : NULL, batch);
+        store_token(key, entry, batch);
+    } else if (kind == ENTRY_TOKEN && token_find(fleet->manager, key)) {
+        follow_token(fleet, key, entry);
     } else if (kind >= ENTRY_PERSON && kind <= ENTRY_REMOVAL && batch) {
         follow_person(fleet, kind, key, entry, batch);
     }

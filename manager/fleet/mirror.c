@@ -231,9 +231,10 @@ void mirror_add_all(struct store_batch *batch, const char *workspace)
                     STORE_TEXT(workspace ?: ""));
 }
 
-void mirror_add_heard(struct store_batch *batch, const char *key)
+void mirror_add_heard(struct store_batch *batch, const char *kind, const char *key)
 {
-    store_batch_add(batch, "DELETE FROM dirty WHERE workspace = '' AND k1 = ?", STORE_TEXT(key));
+    store_batch_add(batch, "DELETE FROM dirty WHERE kind = ? AND k1 = ? AND workspace = ''",
+                    STORE_TEXT(kind), STORE_TEXT(key));
 }
 
 void mirror_add_token(struct store_batch *batch, const char *entry)

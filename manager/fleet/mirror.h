@@ -39,7 +39,7 @@ void mirror_stop(struct mirror *mirror, struct store *store);
 void mirror_flush(struct store_batch *batch);
 void mirror_add_all(struct store_batch *batch, const char *workspace);
 /* Follows a change that came from the fleet, to a row that belongs to no workspace. */
-void mirror_add_heard(struct store_batch *batch, const char *key);
+void mirror_add_heard(struct store_batch *batch, const char *kind, const char *key);
 
 /* Opens the rows that `take` gave: an array of objects for each kind, sealed for this host. */
 MUST_USE int mirror_open(const struct mirror *mirror, const struct fernet_key *key,

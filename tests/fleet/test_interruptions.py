@@ -137,3 +137,36 @@ def test_a_host_with_a_new_disk_lets_go_of_a_cell_that_it_cannot_open(make_fleet
     wait_for(lambda: host_of(fleet, "acme") == "b")
     echo(fleet.c.connect("plain"))
     assert "waits for host a" in str(refusal(fleet.c, "files"))
+
+
+def test_a_revocation_that_waits_is_not_undone_by_a_use_elsewhere(fleet):
+    fleet.a.create(id="server", workspace="acme")
+    fleet.a.api.put("/workspaces/acme", {"members": ["user:dev"]}, expect=200)
+    token = fleet.a.api.post("/tokens", {"user": "dev"}, expect=201).json
+    entry = f"FROM bulkhead.directory WHERE key = '{token['id']}'"
+
+    fleet.c.machine.cut_off(fleet.database.machine)
+    fleet.c.api.get("/fleet", expect=503)
+    echo(fleet.b.connect("server", token["token"]))
+    wait_for(lambda: fleet.database.value(f"SELECT entry->'used_at_ms' {entry}") != "0", "its use")
+    assert "is retried" in fleet.c.api.delete(f"/tokens/{token['id']}", expect=503).text
+    fleet.c.machine.cut_off()
+    wait_for(lambda: fleet.database.value(f"SELECT entry IS NULL {entry}") == "t", "its end")
+    fleet.b.restart()
+    assert refusal(fleet.b, "server", token["token"]).status == 401
+
+
+def test_a_removal_that_is_repeated_reaches_the_other_hosts(fleet):
+    fleet.a.create(id="server", workspace="acme")
+    fleet.a.api.put("/workspaces/acme", {"members": ["user:dev"]}, expect=200)
+    token = fleet.a.api.post("/tokens", {"user": "dev"}, expect=201).json["token"]
+    visits = "SELECT count(*) FROM bulkhead.directory WHERE kind = 'visit'"
+
+    fleet.c.machine.cut_off(fleet.database.machine)
+    fleet.c.api.delete("/users/dev", expect=503)
+    echo(fleet.b.connect("server", token))
+    wait_for(lambda: fleet.database.value(visits) == "1", "the visit")
+    fleet.c.machine.cut_off()
+    wait_for(lambda: fleet.c.api.get("/fleet").status == 200, "c to hear of it")
+    fleet.c.api.delete("/users/dev", expect=200)
+    assert fleet.b.api.get("/users", expect=200).json["users"][0]["status"] == "removed"
