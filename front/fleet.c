@@ -123,7 +123,7 @@ bool fleet_find_session_host(struct connection *c, struct buf *out)
                          ? strrchr((char *)field->value, SESSION_HOST_MARK)
                          : NULL;
 
-        if (!mark)
+        if (!mark || !mark[1])
             continue;
         if (!c->from_host && !streq(mark + 1, hosts_own_name(fleet->forwarder.hosts))) {
             buf_addf(out, FORWARD_TO_HOST "%s", mark + 1);

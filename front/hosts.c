@@ -170,14 +170,14 @@ void hosts_take_socket(struct hosts *hosts, const char *host, int given_fd)
 
 int host_call_begin(struct host_call *call, struct hosts *hosts, const char *host)
 {
-    struct http_pool *pool = pool_of(hosts, host);
+    struct http_pool *pool = map_get(&hosts->pools, host); /* a client may have made the name up */
 
-    if (!pool || call->head->failed)
+    if (call->head->failed)
         return -ENOMEM;
     call->hosts = hosts;
     call->trouble = "it broke the connection off";
     str_copy(call->host, sizeof call->host, host);
-    if ((call->client = http_pool_take(pool))) {
+    if (pool && (call->client = http_pool_take(pool))) {
         send_request(call);
         return 0;
     }
