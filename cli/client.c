@@ -167,6 +167,9 @@ static int perform(struct daemon_request *request, const struct client_path *pat
         return refusal(request->status, &reply->text, err);
     if (*request->unreachable)
         output_warning("host %s did not answer, so this lacks what is there", request->unreachable);
+    if (*request->moving)
+        output_warning("workspace %s is moving to another host, so this may lack it",
+                       request->moving);
     return take_fd(&fd);
 }
 

@@ -143,6 +143,8 @@ static int on_header_value(llhttp_t *parser, const char *at, size_t length)
         append(request->session_id, sizeof(request->session_id), at, length);
     else if (strcasecmp(reader->name, "Bulkhead-Unreachable") == 0)
         append(request->unreachable, sizeof(request->unreachable), at, length);
+    else if (strcasecmp(reader->name, "Bulkhead-Moving") == 0)
+        append(request->moving, sizeof(request->moving), at, length);
     return 0;
 }
 

@@ -24,6 +24,7 @@ struct daemon_request {
     char content_type[64];
     char session_id[256];
     char unreachable[256]; /* the hosts of a fleet that the answer lacks */
+    char moving[256];      /* and a workspace that it may lack */
 };
 
 /* Any status counts as success. Returns the socket, which the caller owns; after a 101, nothing

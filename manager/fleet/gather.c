@@ -4,14 +4,17 @@
  * merged by their time, and what is followed is passed on as it comes. */
 #include "manager/fleet/dispatch.h"
 
+#include "base/log.h"
 #include "base/units.h"
 
 #define UNREACHABLE_HEADER FORWARD_HEADER_PREFIX "Unreachable"
+#define MOVING_HEADER FORWARD_HEADER_PREFIX "Moving"
 
 enum {
     ANSWER_MS = 5000,
     SURVEY_MS = 120000, /* of a host's files */
     RETRY_MS = 2000,
+    MOVING_MAX = 100,
     QUEUED_MAX_BYTES = 256 * 1024,
 };
 
@@ -31,22 +34,20 @@ struct gathering {
     uint64_t tail; /* how many of the last lines are wanted, or UINT64_MAX */
     struct event *retry;
     struct error failure; /* of some source */
+    struct strv moving;   /* workspaces that may be in no host's listing */
     LIST_ENTRY(gathering) link;
     size_t count;
     struct source sources[];
 };
 
-#define FOREACH_SOURCE(s, g) \
-    for (struct source * (s) = (g)->sources; (s) < (g)->sources + (g)->count; (s)++)
-
 static void gathering_free(struct gathering *g)
 {
-    FOREACH_SOURCE(source, g)
-    {
+    for (struct source *source = g->sources; source < g->sources + g->count; source++) {
         host_request_end(&source->request);
         buf_done(&source->text);
     }
     event_drop(&g->retry);
+    strv_done(&g->moving);
     LIST_REMOVE(g, link);
     free(g);
 }
@@ -79,13 +80,26 @@ static void merge(cJSON *into, cJSON *from)
     }
 }
 
+/* One with a trouble stays where it is. */
+static void note_moving(const char *workspace, void *placement, void *arg)
+{
+    struct gathering *g = arg;
+    const char *cell = json_get_str(placement, "cell"), *host = json_get_str(placement, "host");
+
+    if ((json_get(placement, "bound_for") ||
+         !streq(host, entry_text(g->req->manager->fleet, ENTRY_CELL, cell, "host"))) &&
+        !json_get(placement, "trouble") && g->moving.len < MOVING_MAX &&
+        !strv_contains(&g->moving, workspace) && dispatch_may_know(g->req, workspace) &&
+        strv_add(&g->moving, workspace) < 0)
+        log_warn("no memory to note a move");
+}
+
 static void reply_object(struct gathering *g, const struct strv *unreachable)
 {
     AUTO_JSON cJSON *whole = cJSON_CreateObject();
     bool ok = whole;
 
-    FOREACH_SOURCE(source, g)
-    {
+    for (struct source *source = g->sources; source < g->sources + g->count; source++) {
         AUTO_JSON cJSON *part = source->failed ? NULL : cJSON_Parse(buf_str(&source->text));
 
         ok &= source->failed || cJSON_IsObject(part);
@@ -93,6 +107,11 @@ static void reply_object(struct gathering *g, const struct strv *unreachable)
             merge(whole, part);
     }
     ok = ok && (unreachable->len == 0 || json_add_strv(whole, "unreachable_hosts", unreachable));
+    map_each(&g->req->manager->fleet->entries[ENTRY_PLACEMENT], note_moving, g);
+    if (g->moving.len > 0 && !gather_must_be_whole(g->req)) {
+        ok = ok && json_add_strv(whole, "moving_workspaces", &g->moving);
+        http_add_header(g->req->http, MOVING_HEADER, g->moving.items[0]);
+    }
     http_add_header(g->req->http, "Cache-Control", "no-store");
     api_reply_json(g->req, 200, ok ? take_ptr(whole) : NULL);
     gathering_free(g);
@@ -121,8 +140,7 @@ static struct source *choose_next(struct gathering *g)
 {
     struct source *first = NULL;
 
-    FOREACH_SOURCE(source, g)
-    {
+    for (struct source *source = g->sources; source < g->sources + g->count; source++) {
         if (next_len(source) == 0 && !source->ended && !g->live)
             return NULL;
         if (next_len(source) > 0 &&
@@ -137,9 +155,9 @@ static void skip_to_tail(struct gathering *g)
 {
     uint64_t lines = 0;
 
-    FOREACH_SOURCE(source, g)
-    for (const char *at = buf_str(&source->text); (at = strchr(at, '\n')); at++)
-        lines++;
+    for (struct source *source = g->sources; source < g->sources + g->count; source++)
+        for (const char *at = buf_str(&source->text); (at = strchr(at, '\n')); at++)
+            lines++;
     for (struct source *next; lines-- > g->tail && (next = choose_next(g));)
         next->sent += next_len(next);
     g->tail = UINT64_MAX;
@@ -157,8 +175,7 @@ static void pass_on(void *arg)
         http_stream_write(http, next->text.data + next->sent, len);
         next->sent += len;
     }
-    FOREACH_SOURCE(source, g)
-    {
+    for (struct source *source = g->sources; source < g->sources + g->count; source++) {
         buf_consume(&source->text, source->sent);
         source->sent = 0;
         over &= source->ended && next_len(source) == 0;
@@ -182,8 +199,7 @@ static void begin_reply(struct gathering *g)
     struct http_request *http = g->req->http;
     AUTO_STRV struct strv unreachable = { 0 };
 
-    FOREACH_SOURCE(source, g)
-    {
+    for (struct source *source = g->sources; source < g->sources + g->count; source++) {
         const struct host_request *request = &source->request;
 
         /* This host says what is wrong with the request. Another may lag behind, or be leaving. */
@@ -233,9 +249,9 @@ static void advance(struct gathering *g)
         pass_on(g);
         return;
     }
-    FOREACH_SOURCE(source, g)
-    if (!source->ended && (needs_all || !source->answered))
-        return;
+    for (struct source *source = g->sources; source < g->sources + g->count; source++)
+        if (!source->ended && (needs_all || !source->answered))
+            return;
     begin_reply(g);
 }
 
@@ -249,8 +265,8 @@ static void on_data(struct host_request *request, const char *data, size_t len)
     if (g->form != GATHER_OBJECT)
         event_drop(&request->silence);
     buf_add(&source->text, data, len);
-    FOREACH_SOURCE(each, g)
-    held += each->text.len;
+    for (struct source *each = g->sources; each < g->sources + g->count; each++)
+        held += each->text.len;
 
     if (!source->text.failed && http_hold(g->req->http, held)) {
         advance(g);
@@ -316,8 +332,7 @@ static void on_retry(UNUSED evutil_socket_t fd, UNUSED short what, void *arg)
         gathering_free(g);
         return;
     }
-    FOREACH_SOURCE(source, g)
-    {
+    for (struct source *source = g->sources; source < g->sources + g->count; source++) {
         if (source->failed) {
             host_request_end(&source->request);
             ask(source);
@@ -381,6 +396,8 @@ void gather(struct api_request *req, enum gather_form form)
         g->tail = UINT64_MAX;
     LIST_INSERT_HEAD(&fleet->gatherings, g, link);
     http_watch(req->http, gathering_abort, on_client_drained, g);
+    if (form == GATHER_OBJECT)
+        map_each(&fleet->entries[ENTRY_PLACEMENT], note_moving, g);
     map_each(hosts, add_source, g);
     if (g->live && timer_set(&g->retry, req->manager->base, RETRY_MS, on_retry, g) < 0)
         gathering_abort(g);

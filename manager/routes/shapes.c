@@ -8,7 +8,7 @@
     "memory? cpus? pids?:integer instances?:integer running?:integer egress? " \
     "disk? host_ports?:[integer] "                                             \
     "mounts?:[string] members?:[string] managers?:[string]"
-#define GATHERED " unreachable_hosts?:[string]"
+#define GATHERED " unreachable_hosts?:[string] moving_workspaces?:[string]"
 #define COUNTS(of)                                                                                 \
     "total_" of ":integer healthy_" of ":integer unhealthy_" of ":integer stopped_" of ":integer " \
     "running_" of ":integer error_" of ":integer "

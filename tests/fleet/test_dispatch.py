@@ -118,13 +118,18 @@ def test_an_export_is_whole_or_fails(fleet):
     assert len(json.loads(fleet.a.cli("export").stdout)["workspaces"]) == 3
 
 
-def test_an_export_fails_while_a_workspace_is_between_two_hosts(fleet):
+def test_a_workspace_between_two_hosts_is_not_left_out_silently(fleet):
     fleet.a.create(shell_spec(), "slow", "wb")
     session = fleet.b.connect("slow")
     with steady(lambda: sh(session, "sleep 2")):
         fleet.a.api.put("/fleet/moves/wb", {"cell": "c3"}, expect=200)
         wait_for(lambda: "wb is moving" in fleet.a.api.get("/export/instances").text, "a refusal")
+        listing = fleet.a.api.get("/instances", expect=200)
+        assert '"slow"' in listing.text or listing.json["moving_workspaces"] == ["wb"]
+        shown = fleet.a.cli("ps")
+        assert "slow" in shown.stdout or "workspace wb is moving" in shown.stderr
     fleet.settle().put("wb", fleet.b)
+    assert "moving_workspaces" not in fleet.a.api.get("/instances").json
     wait_for(lambda: '"slow"' in fleet.a.api.get("/export/instances").text, "the export")
     fleet.a.api.delete("/instances/slow", expect=200)
 
@@ -175,3 +180,9 @@ def test_the_api_describes_the_fleets_routes(fleet):
     for key, shape in (("hosts", "Host"), ("cells", "Cell"), ("workspaces", "Placement")):
         for row in status[key]:
             assert set(schemas[shape]["required"]) <= set(row) <= set(schemas[shape]["properties"])
+
+
+def test_a_session_of_no_host_is_not_found(fleet):
+    for name in ("", "nobody", "n" * 300):
+        fleet.a.api.post("/mcp", {"jsonrpc": "2.0", "id": 1, "method": "ping"}, expect=404,
+                         headers={"Mcp-Session-Id": f"x@{name}"})
