@@ -67,10 +67,11 @@ export function instancesPage({ me, signal }) {
 
     const drawSoon = throttle(draw);
     const load = async (/** @type {AbortSignal} */ until) => {
-        /** @type {{instances: Summary[]}} */
-        const { instances } = await get("instances", until);
+        /** @type {{instances: Summary[], unreachable_hosts?: string[]}} */
+        const { instances, unreachable_hosts: silent } = await get("instances", until);
         all = new Map(instances.map((instance) => [instance.instance_id, instance]));
         draw();
+        if (silent) throw new Error(`Host ${silent.join(", ")} does not answer, so its instances are missing.`);
     };
     follow("events", signal, load, (lines) => {
         for (const line of lines.filter((text) => text.startsWith("data:"))) {

@@ -87,3 +87,11 @@ test("a daemon that does not answer is said so, until it does", async (page) => 
     await page.unroute("**/metrics");
     await page.getByText("Not live").waitFor({ state: "detached" });
 });
+
+test("a fleet's host that does not answer is named, until it does", async (page) => {
+    await page.route("**/instances", (route) => route.fulfill({ json: { instances: [], unreachable_hosts: ["b"] } }));
+    await site.manage(page, "partial", "/instances");
+    await see(page, "Host b does not answer");
+    await page.unroute("**/instances");
+    await page.getByText("Not live").waitFor({ state: "detached" });
+});
