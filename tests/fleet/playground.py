@@ -21,6 +21,12 @@ Commands go to the host of $BULKHEAD_SOCKET: $SOCKET_A, $SOCKET_B or $SOCKET_C. 
     power off b; power on b         # also: postgres, nomad
     power log b                     # what its daemon has said
 
+To add a cell:
+
+    bulkhead fleet init $FLEET_DIRECTORY --cell c4
+    nomad var put @$FLEET_DIRECTORY/cell-c4.nv.json
+    bulkhead fleet job --socket '${{meta.socket}}' | nomad job run -
+
 Leaving this shell removes it all."""
 
 POWER = """\
@@ -29,12 +35,17 @@ import socket, sys
 with socket.socket(socket.AF_UNIX) as wire:
     wire.connect({path!r})
     wire.sendall(" ".join(sys.argv[1:]).encode() + b"\\n")
-    print(wire.makefile().read())
+    reply = wire.makefile()
+    if reply.readline() != "ok\\n":
+        sys.exit("power: " + reply.read())
+    print(reply.read(), end="")
 """
 
 
 def list_actions(fleet):
-    actions = {"off postgres": fleet.database.kill, "on postgres": fleet.database.start,
+    database = fleet.database
+    actions = {"off postgres": lambda: database.process.running() and database.kill(),
+               "on postgres": database.start,
                "off nomad": fleet.server.kill, "on nomad": fleet.server.start}
     for member in fleet.hosts:
         actions |= {f"off {member.name}": member.power_off, f"on {member.name}": member.power_on,
@@ -42,20 +53,25 @@ def list_actions(fleet):
     return actions
 
 
+def answer(actions, words):
+    """A line that says whether it worked, then what to print."""
+    if words not in actions:
+        return f"failed\nchoose one of: {', '.join(actions)}"
+    try:
+        outcome = actions[words]()
+    except (AssertionError, OSError) as error:
+        return f"failed\n{error}"
+    return "ok\n" + (outcome if isinstance(outcome, str) else "")
+
+
 def serve_power(fleet, listener, child):
     """On this thread, since what a thread starts ends with it."""
     actions = list_actions(fleet)
     listener.settimeout(0.1)
     while child.poll() is None:
-        with contextlib.suppress(TimeoutError), listener.accept()[0] as wire:
-            words = wire.makefile().readline().strip()
-            try:
-                outcome = actions[words]()
-            except KeyError:
-                outcome = f"power: choose one of: {', '.join(actions)}"
-            except (AssertionError, OSError) as error:
-                outcome = f"power: {error}"
-            wire.sendall((outcome if isinstance(outcome, str) else "Done.").encode())
+        # Ctrl-C ends a `power` that is still waiting for its answer.
+        with contextlib.suppress(TimeoutError, ConnectionError), listener.accept()[0] as wire:
+            wire.sendall(answer(actions, wire.makefile().readline().strip()).encode())
     return child.returncode
 
 
@@ -79,7 +95,10 @@ def play(fleet, argv):
     if not argv:
         print(WELCOME.format(urls=", ".join(member.url for member in fleet.hosts)), file=sys.stderr)
     with socket.create_server(str(tools / ".socket"), family=socket.AF_UNIX) as listener:
-        child = subprocess.Popen(argv or ["bash", "--norc"], env=env)
+        try:
+            child = subprocess.Popen(argv or ["bash", "--norc"], env=env)
+        except OSError as error:
+            sys.exit(f"error: cannot run {error.filename}: {error.strerror}")
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         return serve_power(fleet, listener, child)
 
