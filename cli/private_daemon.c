@@ -37,8 +37,14 @@ static int set_environment(const struct private_daemon_config *config, const cha
                            struct error *err)
 {
     static const char *const foreign[] = {
-        "REDIS_",         "DATABASE_URL",         "POSTGRES_", "SECRET_MANAGER_", "CONTAINER_",
-        "MAX_CONTAINERS", "BULKHEAD_HOST_MOUNTS",
+        "REDIS_",
+        "DATABASE_URL",
+        "POSTGRES_",
+        "SECRET_MANAGER_",
+        "CONTAINER_",
+        "MAX_CONTAINERS",
+        "BULKHEAD_HOST_MOUNTS",
+        "BULKHEAD_FLEET_",
     };
     const char *const ours[][2] = {
         { "BULKHEAD_SINGLE_USER", "true" },

@@ -107,6 +107,11 @@ def test_stdio_reports_a_server_that_exits_at_once(runs):
     assert result.stderr.count("no key") == 1
 
 
+def test_it_joins_no_fleet(runs):
+    env = {"BULKHEAD_FLEET_DATABASE_URL": "postgres://localhost:1/none"}
+    assert runs.stdio("--", "cat", input="alone\n", env=env).stdout == "alone\n"
+
+
 def test_the_server_gets_only_the_variables_that_are_named(runs):
     env = {"PASSED": "yes", "PRIVATE": "no", "LOG_LEVEL": "chatty", "DATABASE_URL": "sqlite://x"}
     args = ["-e", "PASSED", "-e", "DATABASE_URL", "--env", "SET=a=b", "sh", "-c", "env; cat"]
