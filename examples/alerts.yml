@@ -64,6 +64,18 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "Events are not passing between Bulkhead and AgentArea"
+      - alert: BulkheadFleetDatabaseAway
+        expr: bulkhead_fleet_database_up == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} takes no change, and stops serving after BULKHEAD_FLEET_GRACE"
+      - alert: BulkheadVolumesAway
+        expr: bulkhead_fleet_workspaces_waiting > 0
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: "Servers wait for a lost host's volumes; see `bulkhead fleet ls`"
       - alert: BulkheadDatabaseAway
         expr: increase(bulkhead_reconciliation_failures_total[5m]) > 0
         for: 10m

@@ -54,6 +54,8 @@ enum metrics_gauge {
     METRICS_POOL_READY,
     METRICS_EVENTS_QUEUED,
     METRICS_REDIS_UP,
+    METRICS_FLEET_UP, /* this and the rest only in a fleet */
+    METRICS_FLEET_WAITING,
     METRICS_GAUGES,
 };
 

@@ -3,6 +3,7 @@
 #include "base/file.h"
 #include "base/log.h"
 #include "manager/agentarea/agentarea.h"
+#include "manager/core/metrics.h"
 #include "manager/fleet/state.h"
 #include "manager/peers/fronts.h"
 #include "manager/tenant/secrets_internal.h"
@@ -126,6 +127,16 @@ static void watch_grace(const struct fleet *fleet)
     fronts_put_whole(fleet->manager, &m);
 }
 
+static void set_gauges(const struct fleet *fleet)
+{
+    size_t waiting = 0;
+
+    for (struct workspace *w = NULL; (w = workspace_next(fleet->manager, w));)
+        waiting += w->volumes_host != NULL;
+    metrics_set(fleet->manager, METRICS_FLEET_UP, fleet->online_since_ms > 0);
+    metrics_set(fleet->manager, METRICS_FLEET_WAITING, waiting);
+}
+
 static void on_tick(UNUSED evutil_socket_t fd, UNUSED short what, void *arg)
 {
     struct fleet *fleet = arg;
@@ -133,6 +144,7 @@ static void on_tick(UNUSED evutil_socket_t fd, UNUSED short what, void *arg)
 
     event_add(fleet->listener, NULL);
     watch_grace(fleet);
+    set_gauges(fleet);
     fleet_beat(fleet);
     tenures_review_soon(fleet);
     if (fleet->mirror.has_backlog && fleet->mirror.online) {

@@ -47,6 +47,9 @@ static const struct family gauges[METRICS_GAUGES] = {
     [METRICS_POOL_READY] = { "pool_ready", "Blank sandboxes in the warm pool." },
     [METRICS_EVENTS_QUEUED] = { "events_queued", "Messages that are waiting for Redis." },
     [METRICS_REDIS_UP] = { "redis_up", "1 while subscribed to Redis; absent without REDIS_URL." },
+    [METRICS_FLEET_UP] = { "fleet_database_up", "1 while the fleet's Postgres answers." },
+    [METRICS_FLEET_WAITING] = { "fleet_workspaces_waiting",
+                                "Workspaces here whose volumes are on another host." },
 };
 
 static const struct family timings[METRICS_TIMINGS] = {
@@ -117,7 +120,7 @@ static void add_host(struct buf *out, const struct manager *manager)
 
     for (size_t i = METRICS_WORKSPACE_COUNTERS; i < METRICS_COUNTERS; i++)
         metrics_add_single(out, &counters[i], "counter", metrics->counters[i]);
-    for (size_t i = 0; i < METRICS_GAUGES; i++)
+    for (size_t i = 0; i < (manager->fleet ? METRICS_GAUGES : METRICS_FLEET_UP); i++)
         if (i != METRICS_REDIS_UP || manager->settings.redis_url)
             metrics_add_single(out, &gauges[i], "gauge", metrics->gauges[i]);
     for (size_t i = 0; i < METRICS_TIMINGS; i++)

@@ -80,6 +80,8 @@ def test_a_killed_hosts_servers_answer_from_another(fleet):
     wait_for(lambda: fleet.owner("shop") is not lost, "another host to take over")
     assert sh(through.connect("plain", token), "echo $KEY") == "sesame-1234\n"
     assert f"waits for host {lost.name}" in str(refusal(through, "stock", token))
+    taker = fleet.owner("shop")
+    wait_for(lambda: "fleet_workspaces_waiting 1" in taker.api.get("/metrics").text)
 
     lost.power_on()
     wait_for(lambda: refusal(through, "stock", token) is None, "the volume")

@@ -46,7 +46,8 @@ def test_metrics_count_what_happened_and_pass_promtool(make_daemon, redis):
     (group,) = yaml.safe_load(rules.read_text())["groups"]
     expressions = " ".join(rule["expr"] for rule in group["rules"])
     families = set(re.findall(r"^# TYPE (\w+)", text, re.M))
-    assert {n.removesuffix("_bucket") for n in re.findall(r"bulkhead_\w+", expressions)} <= families
+    names = re.findall(r"bulkhead_(?!fleet_)\w+", expressions)  # the fleet lane has those
+    assert {name.removesuffix("_bucket") for name in names} <= families
     manual = (SOURCE / "docs/monitoring.md").read_text()
     assert [name for name in families if f"`{name.removeprefix('bulkhead_')}`" not in manual] == []
 
