@@ -151,9 +151,12 @@ static int list_cells(const struct cli_args *args, struct strv *cells, struct er
     AUTO_JSON cJSON *status = NULL;
     const cJSON *cell;
 
-    for (char **name = args->operands; *name; name++)
+    for (char **name = args->operands; *name; name++) {
+        if (strv_contains(cells, *name))
+            return error_say(err, EINVAL, "cell %.80s is named twice", *name);
         if (strv_add(cells, *name) < 0)
             return error_oom(err);
+    }
     if (cells->len == 0 && get_status(&status, err) < 0)
         return error_hint(err, "or name the cells");
     cJSON_ArrayForEach(cell, json_get(status, "cells"))

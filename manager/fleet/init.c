@@ -104,8 +104,11 @@ static int migrate(struct init *init, int version, struct error *err)
     AUTO_JSON cJSON *args = cJSON_CreateObject();
     int r = link_call(&init->link, "status", args, NULL, err);
     if (r == -EKEYREJECTED)
-        return error_say(err, EKEYREJECTED, "%s/" AUTHORITY_FILE " is that of another fleet",
-                         init->path);
+        return error_say(
+            err, EKEYREJECTED,
+            "%s/" AUTHORITY_FILE
+            " is that of another fleet; name the directory that was made with this database",
+            init->path);
     return r;
 }
 

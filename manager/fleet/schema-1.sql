@@ -325,7 +325,8 @@ BEGIN
         PERFORM refuse('ENT', format('there is no workspace %s', a->>'workspace'));
     ELSIF EXISTS (SELECT FROM placements JOIN cells c ON name = bound_for
                   WHERE workspace = a->>'workspace' AND NOT is_heard(c.host)) THEN
-        PERFORM refuse('BUS', format('no host holds cell %s at the moment', a->>'cell'));
+        PERFORM refuse('BUS', format('no host holds cell %s at the moment; see `nomad job status '
+            'bulkhead`, or choose another', a->>'cell'));
     END IF;
     RETURN announce(a->>'workspace');
 END $$;
@@ -429,7 +430,12 @@ BEGIN
     INSERT INTO cells (name, proof, dedicated)
         VALUES (a->>'cell', a->>'proof', (a->'dedicated')::boolean) ON CONFLICT DO NOTHING;
     IF (SELECT proof FROM cells WHERE name = a->>'cell') <> a->>'proof' THEN
-        PERFORM refuse('EXI', format('cell %s exists, with another key', a->>'cell'));
+        PERFORM refuse('EXI', format('cell %1$s exists, with another key; put its file back, from '
+            '`nomad var get -out=json nomad/jobs/bulkhead/%1$s`, or choose another name',
+            a->>'cell'));
+    ELSIF (SELECT NOT dedicated FROM cells WHERE name = a->>'cell')
+            AND (a->'dedicated')::boolean THEN
+        PERFORM refuse('EXI', format('%s is a shared cell; choose another name', a->>'cell'));
     END IF;
     RETURN conclude();
 END $$;

@@ -73,6 +73,11 @@ def test_init_can_be_run_again_and_says_what_is_wrong(make_fleet):
     assert "lower-case" in fleet.init("--host", "Not A Name", check=False).stderr
     assert "has a fleet already" in fleet.init(directory=fleet.keys / "new", check=False).stderr
 
+    assert "shared cell" in fleet.init("--dedicated", "c1", check=False).stderr
+    (fleet.keys / "cell-c3.nv.json").unlink()
+    assert "nomad var get" in fleet.init("--cell", "c3", check=False).stderr
+    assert "twice" in fleet.a.cli("fleet", "job", "c1", "c1", check=False).stderr
+
     assert "in no fleet" in fleet.a.start().cli("fleet", "ls", check=False).stderr
     fleet.a.stop()
     fleet.a.join().start().hold("big")
@@ -178,10 +183,12 @@ def test_without_postgres_calls_and_wakes_go_on(fleet, outage):
         for workspace in ("acme", "new"):
             refused = fleet.b.post_instance(id="new", workspace=workspace, expect=503)
             assert "database cannot be reached" in refused.text
+        wait_for(lambda: "\nbulkhead_fleet_database_up 0" in fleet.c.api.get("/metrics").text)
         for member in (fleet.a, fleet.b):
             member.restart()
         echo(fleet.b.connect("sleeper", token))
     wait_for(lambda: fleet.b.post_instance(id="new", workspace="acme").status == 201)
+    wait_for(lambda: "\nbulkhead_fleet_database_up 1" in fleet.c.api.get("/metrics").text)
 
 
 def test_past_the_grace_a_host_stops_serving(make_fleet):
