@@ -170,12 +170,28 @@ static int refuse_member(UNUSED const struct store_row *row, UNUSED void *arg, s
                      "now; set BULKHEAD_FLEET_DATABASE_URL again");
 }
 
+static int refuse_namesake(const struct store_row *row, void *fleet, struct error *err)
+{
+    const char *id = store_row_text(row, 0);
+    const char *workspace = entry_text(fleet, ENTRY_INSTANCE, id, "workspace");
+
+    if (!workspace || streq(workspace, store_row_text(row, 1)))
+        return 0;
+    return error_say(err, EEXIST,
+                     "this host and the fleet each have an instance %s; remove one of the two "
+                     "before this host joins",
+                     id);
+}
+
 /* People, and their tokens that name no workspace, go to the fleet at once. Each workspace follows
  * when this host holds a cell. */
 static int join(struct fleet *fleet, struct error *err)
 {
-    struct store_batch *batch = store_batch_new();
+    if (store_read(fleet->manager->store, "SELECT id, workspace FROM instances", refuse_namesake,
+                   fleet, err) < 0)
+        return error_code(err);
 
+    struct store_batch *batch = store_batch_new();
     mirror_add_all(batch, NULL);
     directory_put(fleet, ENTRY_SELF, "name", link_args("name", fleet->name, NULL), batch);
     return store_commit_wait(fleet->manager->store, batch, err);
