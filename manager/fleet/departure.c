@@ -248,6 +248,8 @@ void departure_handle_offer(struct api_request *req)
 
     if (!tenure)
         return;
+    if (tenure_wanted_by(tenure->fleet, tenure->id, to))
+        arrival_call_off(tenure->arrival);
     if (has_volumes_for(tenure, to)) {
         offer(tenure, to, req);
     } else if (!tenure->serving || !tenure_wanted_by(tenure->fleet, tenure->id, to) ||

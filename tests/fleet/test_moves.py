@@ -119,6 +119,27 @@ def test_a_host_cannot_join_with_a_workspace_that_the_fleet_has(make_fleet):
     assert "each have a workspace acme" in fleet.b.join().refusal()
 
 
+def test_a_host_cannot_join_with_an_instance_id_that_the_fleet_has(make_fleet):
+    fleet = make_fleet()
+    fleet.b.start().create(id="server", workspace="own")
+    fleet.b.stop()
+    fleet.a.join().start().hold("c1")
+    fleet.a.create(id="server", workspace="acme")
+    assert "each have an instance server" in fleet.b.join().refusal()
+    fleet.a.api.delete("/instances/server", expect=200)
+    fleet.b.start().hold("c2")
+    wait_for(lambda: refusal(fleet.a, "server") is None, "the instance to be known")
+
+
+def test_a_workspace_can_move_while_it_asks_for_its_volumes(fleet):
+    fleet.a.create(with_volume(), "files", "acme")
+    fleet.a.machine.cut_off(fleet.database.machine, fleet.b.machine, fleet.c.machine)
+    fleet.b.hold("c1")
+    wait_owner(fleet, "acme", fleet.b)
+    fleet.c.cli("fleet", "move", "acme", "c3")
+    assert "waits for host a" in str(refusal(fleet.c, "files"))
+
+
 def test_a_lost_host_gives_its_volumes_back_and_sets_the_rest_aside(fleet):
     fleet.a.create(with_volume(), "files", "acme")
     fleet.a.create(shell_spec(), "plain", "acme")
