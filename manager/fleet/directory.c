@@ -134,11 +134,19 @@ static void follow_token(struct fleet *fleet, const char *id, const cJSON *entry
 
 void directory_publish(struct fleet *fleet, const char *workspace)
 {
+    struct token *token, *next;
+
     directory_route(fleet, workspace);
     publish_team(fleet, workspace);
-    if (!tenure_is_here(fleet, workspace))
-        map_each(&fleet->entries[ENTRY_INSTANCE], publish_if_its,
-                 &(struct publishing){ fleet, workspace });
+    if (tenure_is_here(fleet, workspace))
+        return;
+    map_each(&fleet->entries[ENTRY_INSTANCE], publish_if_its,
+             &(struct publishing){ fleet, workspace });
+    /* The rows that were here may have been old. */
+    TAILQ_FOREACH_SAFE(token, &fleet->manager->tokens->list, link, next)
+        if (streq(token->principal.workspace, workspace) &&
+            !entry_find(fleet, ENTRY_TOKEN, token->principal.id))
+            token_revoke_and_disconnect(fleet->manager, token);
 }
 
 static void store_token(const char *id, const cJSON *entry, struct store_batch *batch)
@@ -239,7 +247,9 @@ void directory_put(struct fleet *fleet, enum entry_kind kind, const char *key, c
         if (!slug || !json_add_str(entry, "slug", slug))
             give_up();
     }
-    if (entry || old)
+    /* A store from before this host joined has people's tokens, but no entries for them. */
+    const struct token *token = kind == ENTRY_TOKEN ? token_find(fleet->manager, key) : NULL;
+    if (entry || old || (token && !token->principal.workspace))
         follow(fleet, kind, key, old, batch);
 }
 

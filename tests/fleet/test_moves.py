@@ -237,6 +237,32 @@ def test_an_old_copy_of_the_database_is_only_a_cache(fleet):
     assert refusal(fleet.a, "first").status == 404
 
 
+def test_a_copy_from_before_the_host_joined_is_only_a_cache(make_fleet):
+    fleet = make_fleet()
+    fleet.a.start().create(id="first", workspace="acme")
+    fleet.a.create(with_volume(), "kept", "acme")
+    fleet.a.api.put("/workspaces/acme", {"members": ["user:dev"]}, expect=200)
+    own = fleet.a.api.post("/tokens", {"user": "dev"}, expect=201).json
+    valid, revoked = make_token(fleet.a, "acme"), make_token(fleet.a, "acme")
+    sh(fleet.a.connect("kept"), "echo kept >/data/file")
+    fleet.a.stop()
+    with sqlite3.connect(fleet.a.state / "state.db") as live, sqlite3.connect(":memory:") as old:
+        live.backup(old)
+        fleet.start().hold_by_hand()
+        wait_for(lambda: refusal(fleet.b, "kept", own["token"]) is None, "it to be known")
+        fleet.a.api.delete("/instances/first", expect=200)
+        for token in (own, revoked):
+            fleet.a.api.delete(f"/tokens/{token['id']}", expect=200)
+        fleet.a.stop()
+        old.backup(live)
+    live.close()
+    fleet.a.start().hold("c1")
+    wait_for(lambda: refusal(fleet.a, "first"), "the fleet's rows")
+    assert sh(fleet.b.connect("kept"), "cat /data/file") == "kept\n"
+    assert refusal(fleet.a, "kept", valid["token"]) is None
+    assert [refusal(fleet.a, "kept", t["token"]).status for t in (own, revoked)] == [401, 401]
+
+
 def test_hosts_restart_one_at_a_time_under_calls(fleet):
     for name in "abc":
         fleet.a.create(id=name, workspace=name)
