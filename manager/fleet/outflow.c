@@ -2,6 +2,7 @@
 #include "manager/fleet/state.h"
 
 #include "base/file.h"
+#include "base/log.h"
 #include "manager/instance/index.h"
 #include "manager/instance/log_file.h"
 #include "manager/routes/snapshot.h"
@@ -175,8 +176,13 @@ static void on_closed(UNUSED struct bufferevent *stream, short what, void *arg)
 static void on_exited(void *arg, int result, UNUSED const struct error *err)
 {
     struct outflow *outflow = arg;
+    char notes[1024];
 
     outflow->archiver.request = NULL;
+    archiving_notes(&outflow->archiver, notes, sizeof notes);
+    if (result < 0 || str_after(notes, "warning: "))
+        log_write(LOG_LEVEL_WARN, outflow->req->params[0], NULL, "sending its files: %s",
+                  str_trim(notes));
     if (result < 0 || outflow->ended)
         outflow_end(outflow, result >= 0);
 }

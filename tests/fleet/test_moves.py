@@ -72,6 +72,31 @@ def test_a_workspace_moves_with_all_that_it_has(fleet):
     assert fleet.database.value("SELECT count(*) FROM bulkhead.rows") == "0"
 
 
+ODD_FILES = """
+import os
+open("file", "w").write("x")
+os.setxattr("file", "user.a", b"x" * 2000)
+os.link("file", b"\\xff\\n")
+os.chmod("file", 0o400)
+os.mkfifo("pipe")
+os.symlink("/etc", "link")
+for _ in range(300):
+    os.mkdir("d" * 200)
+    os.chdir("d" * 200)
+open("deep", "w").write("deep")
+"""
+
+
+def test_a_tenants_odd_files_do_not_hold_up_its_move(fleet):
+    session = fleet.a.create(with_volume(), "odd", "acme").mcp
+    sh(session, f"cd /data; python3 -c '{ODD_FILES}'")
+    survey = "find /data -mindepth 1 ! -type d -printf '%d %y %m %n %s %l\\n' | sort"
+    before = sh(session, survey.replace("-mindepth 1", "-maxdepth 1"))
+    fleet.put("acme", fleet.b)
+    assert sh(session, survey) == before and before.count("\n") == 4
+    assert "sending its files: warning" in fleet.a.log()
+
+
 def test_an_imported_image_moves_with_its_workspace(fleet):
     layers = oci.Layer(oci.file("old", "o")), oci.Layer(oci.whiteout("old"), oci.file("new", "x"))
     boxed = images.start(fleet.a, oci.runnable(*layers), "acme")
