@@ -72,11 +72,13 @@ void arrival_free(struct arrival *a)
     free(a);
 }
 
-static void on_complained(void *arg, UNUSED const cJSON *answer, UNUSED const struct error *err)
+static void on_complained(void *arg, const cJSON *answer, UNUSED const struct error *err)
 {
     struct arrival *a = arg;
 
     tenure_conclude(a->tenure, &a->failure);
+    if (answer && a->changes_cell)
+        a->tenure->failures = 0; /* that move is over, and the next has tries of its own */
     arrival_free(a);
 }
 
