@@ -215,7 +215,7 @@ def test_managers_learn_nothing_of_what_a_person_does(daemon, team):
         for path in (f"/instances/{instance.id}/logs", "/instances", "/workspaces", "/secrets"):
             text = api.get(path, expect=200).text
             assert "private-word" not in text and "~~" not in text
-    for command in (["exec", instance.id, "--", "true"], ["cp", f"{instance.id}:/etc/passwd", "-"]):
+    for command in (["exec", instance.id, "--", "true"], ["cp", f"{instance.id}:/etc/passwd", "."]):
         assert "closed" in daemon.cli(*command, check=False).stderr
     assert re.search(f'instance_calls_total.*"{instance.id}"', manager.get("/metrics").text)
     manager.put(f"/me/secrets/{instance.id}/KEY", {"value": new_key()}, expect=403)
