@@ -412,6 +412,11 @@ void lifecycle_ready(struct instance *instance)
     watch_begin(instance);
 }
 
+bool lifecycle_awaits_volumes(const struct instance *instance)
+{
+    return instance->workspace->volumes_host && spec_is_anchored(&instance->spec);
+}
+
 void lifecycle_begin(struct instance *instance)
 {
     struct error err;
@@ -426,7 +431,7 @@ void lifecycle_begin(struct instance *instance)
         conclude_failure(instance, instance->spec.refusal, false);
     } else if (instance->workspace->damaged) {
         conclude_failure(instance, WORKSPACE_DAMAGED_TEXT, false);
-    } else if (instance->workspace->volumes_host && spec_is_anchored(&instance->spec)) {
+    } else if (lifecycle_awaits_volumes(instance)) {
         error_format(&err, EAGAIN, false,
                      "it waits for host %s, which has its volumes or host mounts; if that host is "
                      "gone for good, the operator can run `bulkhead fleet recover`",

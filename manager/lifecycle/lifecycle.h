@@ -107,6 +107,8 @@ void lifecycle_stop(struct instance *instance, uint64_t timeout_ms, void (*stopp
 /* For the helpers. */
 void lifecycle_set_state(struct instance *instance, enum instance_state state);
 void lifecycle_begin(struct instance *instance); /* it has no sandbox, and is to get one */
+/* Whether another host of the fleet has its volumes or host mounts. */
+bool lifecycle_awaits_volumes(const struct instance *instance);
 void lifecycle_launched(struct instance *instance, struct sandbox *sandbox);
 void lifecycle_serve(struct instance *instance);
 void lifecycle_ready(struct instance *instance);

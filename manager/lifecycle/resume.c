@@ -71,7 +71,7 @@ void lifecycle_resume(struct instance *instance)
         return;
     }
     if (instance->spec.refusal || instance->workspace->damaged ||
-        (instance->workspace->volumes_host && spec_is_anchored(&instance->spec))) {
+        lifecycle_awaits_volumes(instance)) {
         lifecycle_begin(instance);
         return;
     }
