@@ -374,7 +374,6 @@ static void handle(struct api_request *req)
         return;
     }
     bufferevent_setcb(backup->client, on_progress, on_progress, on_client_gone, backup);
-    bufferevent_setwatermark(backup->client, EV_READ, 0, 0);
     bufferevent_set_timeouts(backup->client, backup->restoring ? TIMEVAL_MS(STALL_MS) : NULL,
                              TIMEVAL_MS(STALL_MS));
     if (backup->restoring)
