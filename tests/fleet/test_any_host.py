@@ -201,14 +201,14 @@ def test_removing_a_person_holds_on_every_host(fleet, provider):
 
 
 def test_the_audit_log_is_one_and_in_order(fleet):
-    for name in "abcabc":
-        fleet.a.connect(f"i{name}").text("add", {"a": 1, "b": 2})
-
     def lines(query=""):
         text = fleet.b.api.get(f"/audit?tool=add{query}", expect=200).text
         return [json.loads(line)["instance"] for line in text.splitlines()]
 
-    wait_for(lambda: len(lines()) == 6, "the audit lines")
+    # A record has the time when its host's manager heard of the call, which may be after the next.
+    for count, name in enumerate("abcabc", 1):
+        fleet.a.connect(f"i{name}").text("add", {"a": 1, "b": 2})
+        wait_for(lambda: len(lines()) == count, "the call's record")
     assert lines() == ["ia", "ib", "ic"] * 2
     assert lines("&tail=2") == ["ib", "ic"]
     assert lines("&workspace=wc") == ["ic"] * 2
