@@ -25,6 +25,7 @@ enum archiver_mode {
     ARCHIVER_SAVE,
     ARCHIVER_RESTORE,         /* each tree takes the place of the one of its name */
     ARCHIVER_RESTORE_VOLUMES, /* only those, and no package: the workspace is in service */
+    ARCHIVER_RESTORE_OTHERS,  /* all but those: this host has the real ones */
     /* For these two, stdin has the id of an image's record, and then its layers' names. */
     ARCHIVER_SAVE_IMAGE,
     ARCHIVER_RESTORE_IMAGE,

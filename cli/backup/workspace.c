@@ -51,10 +51,10 @@ static int save_trees(const struct task *task, struct pack *pack, struct error *
 static int adopt_tree(const struct task *task, int from_fd, const char *name, bool is_volume,
                       struct error *err)
 {
+    const bool is_users_volume = is_volume && !str_after(name, SANDBOX_OWN_VOLUME_PREFIX);
     struct stat st;
 
-    if (task->mode == ARCHIVER_RESTORE_VOLUMES &&
-        (!is_volume || str_after(name, SANDBOX_OWN_VOLUME_PREFIX)))
+    if (task->mode == (is_users_volume ? ARCHIVER_RESTORE_OTHERS : ARCHIVER_RESTORE_VOLUMES))
         return 0;
     if (!(is_volume ? sandbox_volume_name_is_valid(name) : strv_contains(&task->keys, name)) ||
         fstatat(from_fd, name, &st, AT_SYMLINK_NOFOLLOW) < 0 || !S_ISDIR(st.st_mode))

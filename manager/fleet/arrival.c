@@ -274,6 +274,19 @@ static int fetch_archive(struct arrival *a, uint32_t slot, enum archiver_mode mo
     return host_request_send(&a->request, fleet, a->from, FILES_SILENCE_MS, err);
 }
 
+/* A workspace that waited for our volumes may bring others, from a recovery that was cut short. */
+static enum archiver_mode choose_mode(const struct arrival *a)
+{
+    const struct fleet *fleet = a->tenure->fleet;
+
+    if (!a->cell)
+        return ARCHIVER_RESTORE_VOLUMES;
+    return streq(json_get_str(a->manifest, "waits_for"), fleet->name) &&
+                   streq(entry_text(fleet, ENTRY_PLACEMENT, a->tenure->id, "volumes"), fleet->name)
+               ? ARCHIVER_RESTORE_OTHERS
+               : ARCHIVER_RESTORE;
+}
+
 /* Returns 1 for what is not needed: an image that is here, or the home of a copy that has gone. */
 static int begin_files(struct arrival *a, struct error *err)
 {
@@ -293,8 +306,8 @@ static int begin_files(struct arrival *a, struct error *err)
                     snapshot_write_packages(workspace, json_get(a->files, "packages"), err) < 0))
         return error_code(err);
     host_request_add_head(&a->request.head, HTTP_METHOD_GET, API_BETWEEN_HOSTS "/files/%s", id);
-    return fetch_archive(a, workspace->slot, a->cell ? ARCHIVER_RESTORE : ARCHIVER_RESTORE_VOLUMES,
-                         json_get_str(a->files, "keys") ?: "", err);
+    return fetch_archive(a, workspace->slot, choose_mode(a), json_get_str(a->files, "keys") ?: "",
+                         err);
 }
 
 static void fetch_next(struct arrival *a)

@@ -71,7 +71,9 @@ static void offer(struct tenure *tenure, const char *to, struct api_request *req
                       manifest, &err) < 0))
         host_refuse(req, &err);
     else if (!json_add_u64(manifest, "epoch", tenure->epoch) ||
-             !json_add_str(manifest, "key", key) || !(text = cJSON_PrintUnformatted(manifest)))
+             !json_add_str(manifest, "key", key) ||
+             !json_add_str(manifest, "waits_for", workspace ? workspace->volumes_host : NULL) ||
+             !(text = cJSON_PrintUnformatted(manifest)))
         http_abort(req->http);
     else
         http_respond(req->http, 200, "application/json", text, strlen(text));

@@ -5,19 +5,24 @@ import secrets
 
 from harness import wait_for
 from harness.apis import set_secret
+from harness.fleet import FLEET_PORT
 from helpers import echo, refusal, sh, with_volume
 
 
 @contextlib.contextmanager
-def on_take(fleet, member, statement):
-    """Runs that statement as a part of each `take` that brings a workspace to the host."""
+def meddling(fleet, condition, statement):
+    """Runs that statement as a part of each such change to a placement."""
     fleet.database.sql(f"""
         CREATE FUNCTION meddle() RETURNS trigger LANGUAGE plpgsql AS $$
         BEGIN PERFORM {statement}; RETURN new; END $$;
         CREATE TRIGGER meddle BEFORE UPDATE ON bulkhead.placements FOR EACH ROW
-        WHEN (new.host = '{member.name}' AND old.host <> new.host) EXECUTE FUNCTION meddle();""")
+        WHEN ({condition}) EXECUTE FUNCTION meddle();""")
     yield
     fleet.database.sql("DROP FUNCTION meddle CASCADE;")
+
+
+def on_take(fleet, member, statement):
+    return meddling(fleet, f"new.host = '{member.name}' AND old.host <> new.host", statement)
 
 
 def power_off_as_it_takes(fleet, member, cell):
@@ -170,3 +175,31 @@ def test_a_removal_that_is_repeated_reaches_the_other_hosts(fleet):
     wait_for(lambda: fleet.c.api.get("/fleet").status == 200, "c to hear of it")
     fleet.c.api.delete("/users/dev", expect=200)
     assert fleet.b.api.get("/users", expect=200).json["users"][0]["status"] == "removed"
+
+
+def lose_what_a_backup_lacks(fleet):
+    """Leaves acme with b, and its volume on a, which is off. Returns the backup's path."""
+    backup = fleet.directory / "backup"
+    session = fleet.a.create(with_volume(), "files", "acme").mcp
+    sh(session, "echo old >/data/file; head -c 3000000 /dev/urandom >/data/noise")
+    fleet.b.cli("backup", "-w", "acme", backup)
+    sh(session, "echo new >/data/file")
+    fleet.a.power_off()
+    fleet.b.hold("c1")
+    wait_for(lambda: host_of(fleet, "acme") == "b")
+    return backup
+
+
+def test_a_recovery_that_was_cut_short_does_not_replace_the_real_volumes(fleet):
+    backup = lose_what_a_backup_lacks(fleet)
+    with meddling(fleet, "new.volumes <> old.volumes", "bulkhead.refuse('STA', 'not today')"):
+        said = fleet.c.cli("fleet", "recover", "acme", "--from", backup, check=False).stderr
+    assert "not today" in said
+
+    # The workspace must reach a before its volumes reach b.
+    fleet.a.machine.as_root("nft", "-f", "-", input=f"""table ip deaf {{ chain in {{
+        type filter hook input priority 0; tcp dport {FLEET_PORT} drop; }}; }}""")
+    fleet.a.power_on()
+    fleet.a.hold("c1")
+    wait_for(lambda: host_of(fleet, "acme") == "a")
+    assert sh(fleet.a.connect("files"), "cat /data/file") == "new\n"
