@@ -7,6 +7,8 @@
 #include "runtime/files.h"
 #include "runtime/sandbox_config.h"
 
+#include <sys/file.h>
+
 static int open_slot(const struct task *task, int dir_fd, const char *parent, struct error *err)
 {
     char path[FILES_PATH_SIZE];
@@ -95,6 +97,9 @@ int task_do_workspace(struct task *task, struct error *err)
         return error_code(err);
     if (task->mode == ARCHIVER_SAVE)
         return task_save(task, save_trees, err);
+    /* One that was called off may still be moving its trees into place. */
+    if (flock(task->volumes_fd, LOCK_EX) < 0)
+        return error_set(err, errno, "lock the workspace's files");
     return task_unpack(task, task->instances_fd, task->volumes_fd, err)
                ?: adopt(task, false, err) ?: adopt(task, true, err);
 }

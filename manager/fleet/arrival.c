@@ -35,6 +35,7 @@ struct arrival {
     struct tenure *tenure;
     char *cell; /* NULL for volumes alone */
     bool changes_cell;
+    bool fills; /* it has set the workspace's `filling` */
     char from[HOST_NAME_SIZE];
 
     struct host_request request, ping;
@@ -49,6 +50,11 @@ struct arrival {
 static struct arrival *arrival_of(struct host_request *request)
 {
     return CONTAINER_OF(request, struct arrival, request);
+}
+
+static struct workspace *workspace_of(const struct arrival *a)
+{
+    return workspace_find(a->tenure->fleet->manager, a->tenure->id);
 }
 
 static void stop_talking(struct arrival *a)
@@ -67,6 +73,8 @@ void arrival_free(struct arrival *a)
     a->tenure->arrival = NULL;
     LIST_REMOVE(a, link);
     stop_talking(a);
+    if (a->fills && workspace_of(a))
+        workspace_of(a)->filling = false;
     cJSON_Delete(a->manifest);
     free(a->cell);
     free(a);
@@ -149,7 +157,7 @@ static void take(struct arrival *a)
 {
     struct tenure *tenure = a->tenure;
     struct fleet *fleet = tenure->fleet;
-    const struct workspace *workspace = workspace_find(fleet->manager, tenure->id);
+    const struct workspace *workspace = workspace_of(a);
     const bool has_files = tenure->stored || (workspace && !workspace->away);
     /* A handover does not make up for those. */
     const bool lost_volumes =
@@ -358,10 +366,22 @@ static void ping(UNUSED evutil_socket_t fd, UNUSED short what, void *arg)
         on_ping_answered(&a->ping, &err);
 }
 
+static int begin_filling(struct arrival *a, struct error *err)
+{
+    struct workspace *workspace = workspace_of(a);
+
+    if (workspace_check_not_filling(workspace, err) < 0)
+        return error_code(err);
+    if (workspace)
+        a->fills = workspace->filling = true;
+    return 0;
+}
+
 static void on_offered(struct host_request *request, const struct error *failure)
 {
     static const struct error no_memory = { ENOMEM, "out of memory" };
     struct arrival *a = arrival_of(request);
+    struct error err;
 
     if (failure || !(a->manifest = cJSON_Parse(buf_str(&request->body))) ||
         (a->cell &&
@@ -371,6 +391,10 @@ static void on_offered(struct host_request *request, const struct error *failure
     }
     if (a->changes_cell && !json_get_str(a->manifest, "key")) {
         fail(a, &(struct error){ EBUSY, "the move was called off" });
+        return;
+    }
+    if (!a->cell && begin_filling(a, &err) < 0) {
+        fail(a, &err);
         return;
     }
     a->files = cJSON_GetArrayItem(json_get(a->manifest, "files"), 0);

@@ -158,11 +158,16 @@ static void handle_recover(struct api_request *req)
 {
     const struct workspace *workspace = workspace_find(req->manager, req->params[0]);
     const struct tenure *tenure = map_get(&req->manager->fleet->tenures, req->params[0]);
+    struct error err;
 
     api_set_subject(req, req->params[0], NULL);
     if (!tenure || !workspace || !workspace->volumes_host) {
         api_reply_error(req, 409, "fleet_refused", "workspace %.128s waits for no host's volumes",
                         req->params[0]);
+        return;
+    }
+    if (workspace_check_not_filling(workspace, &err) < 0) {
+        api_reply_failure(req, "fleet_refused", &err);
         return;
     }
     cJSON *args = link_args("workspace", tenure->id, "volumes", "given up", NULL);

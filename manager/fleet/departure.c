@@ -258,8 +258,9 @@ void departure_handle_offer(struct api_request *req)
                !tenure->fleet->online_since_ms || tenure->asking || tenure->arrival ||
                req->manager->exiting || (workspace && workspace->removing)) {
         host_refuse(req, &(struct error){ EBUSY, "it is not ready to hand the workspace over" });
-    } else if (!(workspace && workspace->volumes_host) &&
-               departure_check_movable(req->manager, tenure->id, &err) < 0) {
+    } else if ((workspace && workspace->volumes_host
+                    ? workspace_check_not_filling(workspace, &err)
+                    : departure_check_movable(req->manager, tenure->id, &err)) < 0) {
         host_refuse(req, &err);
     } else if ((d = departure_new(tenure))) {
         d->req = req;

@@ -45,6 +45,8 @@ struct backup {
 static void let_go(struct backup *backup)
 {
     archiving_done(&backup->archiver);
+    if (backup->workspace && backup->only_volumes)
+        backup->workspace->filling = false;
     workspace_release(take_ptr(backup->workspace));
 }
 
@@ -335,7 +337,10 @@ static int admit(struct backup *backup, const cJSON *body, struct error *err)
                          workspace->volumes_host, workspace->id);
     if (workspace->damaged)
         return error_say(err, EBUSY, WORKSPACE_DAMAGED_TEXT);
+    if (workspace_check_not_filling(workspace, err) < 0)
+        return error_code(err);
     backup->workspace = workspace_hold(workspace);
+    workspace->filling = backup->only_volumes;
     return 0;
 }
 

@@ -370,6 +370,15 @@ int workspace_check_room(const struct manager *manager, const struct workspace *
                      format_bytes(share, text));
 }
 
+int workspace_check_not_filling(const struct workspace *workspace, struct error *err)
+{
+    if (!workspace || !workspace->filling)
+        return 0;
+    return error_say(err, EBUSY,
+                     "the volumes of workspace %s are being restored; let that end first",
+                     workspace->id);
+}
+
 void workspace_charge(struct manager *manager, const char *id, ssize_t bytes)
 {
     struct workspace *workspace = workspace_find(manager, id);

@@ -53,6 +53,7 @@ struct workspace {
      * copy's home that of the workspace which it belongs to. Otherwise NULL. */
     char *away;
     char *volumes_host; /* another host that still has its volumes, or NULL */
+    bool filling;       /* those are being written, from that host or from a backup */
     uint64_t
         stored_bytes;   /* of its specs, secrets and tokens, and those on their way to the disk */
     uint64_t mcp_bytes; /* of its sessions, cached lists and pins */
@@ -149,6 +150,9 @@ void workspace_count(struct workspace *workspace, enum metrics_counter counter, 
  * NULL stands for a workspace that does not exist yet. */
 MUST_USE int workspace_check_room(const struct manager *manager, const struct workspace *workspace,
                                   size_t bytes, size_t replaced_bytes, struct error *err);
+
+/* Fails with -EBUSY while its volumes are being written. Accepts NULL. */
+MUST_USE int workspace_check_not_filling(const struct workspace *workspace, struct error *err);
 
 /* Adds to what the workspace of that id has stored, if there is one. */
 void workspace_charge(struct manager *manager, const char *id, ssize_t bytes);

@@ -1,7 +1,9 @@
 """Failures at the worst moment, which a trigger in Postgres draws out."""
 
 import contextlib
+import os
 import secrets
+from concurrent.futures import ThreadPoolExecutor
 
 from harness import wait_for
 from harness.apis import set_secret
@@ -203,3 +205,26 @@ def test_a_recovery_that_was_cut_short_does_not_replace_the_real_volumes(fleet):
     fleet.a.hold("c1")
     wait_for(lambda: host_of(fleet, "acme") == "a")
     assert sh(fleet.a.connect("files"), "cat /data/file") == "new\n"
+
+
+def test_a_recovery_under_way_has_the_volumes_to_itself(fleet):
+    backup, pipe = lose_what_a_backup_lacks(fleet).read_bytes(), fleet.directory / "pipe"
+    os.mkfifo(pipe)
+    with ThreadPoolExecutor() as pool:
+        recovery = pool.submit(fleet.c.cli, "fleet", "recover", "acme", "--from", pipe)
+        with open(pipe, "wb", buffering=0) as feed:
+            feed.write(backup[:10])
+            fleet.b.process.wait_output("restore begun")
+            for rival in (["--give-up"], ["--from", fleet.directory / "backup"]):
+                refused = fleet.c.cli("fleet", "recover", "acme", *rival, check=False)
+                assert "are being restored" in refused.stderr
+            fleet.a.power_on()
+            wait_for(lambda: "are being restored" in fleet.placement("acme").get("trouble", ""),
+                     "b to turn a's volumes down")
+            moved = fleet.c.cli("fleet", "move", "acme", "c3", check=False)
+            assert "are being restored" in moved.stderr
+            feed.write(backup[10:])
+        recovery.result()
+    assert sh(fleet.c.connect("files"), "cat /data/file") == "old\n"
+    [file] = wait_for(lambda: list(fleet.a.state.glob("aside/*/volumes/data/file")))
+    assert file.read_text() == "new\n"
