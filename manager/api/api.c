@@ -30,12 +30,22 @@ struct api {
     const char *fleet_salt;
 };
 
+bool api_only_asks(const struct api_request *req)
+{
+    const char *last = strrchr(req->route->path, '/');
+
+    return req->route->method == HTTP_METHOD_GET || streq(last, "/validate") ||
+           streq(last, "/health") || streq(last, "/check") ||
+           (req->route->has_dry_run && http_query_flag(req->http, "dry_run"));
+}
+
 /* One request in a turn of the loop, so that none waits for more than one of each workspace. */
 static void on_turn(UNUSED evutil_socket_t fd, UNUSED short what, void *arg)
 {
     struct api *api = arg;
     struct share *share = TAILQ_FIRST(&api->turns);
     struct api_context *context = TAILQ_FIRST(&share->queue);
+    struct api_request *req = &context->request;
 
     TAILQ_REMOVE(&share->queue, context, link);
     TAILQ_REMOVE(&api->turns, share, link);
@@ -45,9 +55,13 @@ static void on_turn(UNUSED evutil_socket_t fd, UNUSED short what, void *arg)
         evtimer_add(api->turn, TIMEVAL_MS(0));
 
     if (context->token && context->token->revoked)
-        http_abort(context->request.http);
-    else if (!api->fleet || !api->fleet->divert(&context->request))
-        context->request.route->handler(&context->request);
+        http_abort(req->http);
+    else if (http_query_flag(req->http, "dry_run") && !api_only_asks(req))
+        api_reply_error(req, 400, "invalid_request",
+                        "%s %s has no dry run, so nothing was done; leave dry_run out",
+                        http_method_name(req->route->method), req->route->path);
+    else if (!api->fleet || !api->fleet->divert(req))
+        req->route->handler(req);
 }
 
 static void handle(void *manager, struct http_request *http)
@@ -268,8 +282,7 @@ void api_show_observer(const struct api_request *req, int status, const struct c
 {
     api_observer *observer = req->manager->api->observer;
 
-    if (observer && !str_after(req->route->path, API_BETWEEN_HOSTS) &&
-        req->http->method != HTTP_METHOD_GET && req->http->method != HTTP_METHOD_HEAD)
+    if (observer && !str_after(req->route->path, API_BETWEEN_HOSTS) && !api_only_asks(req))
         observer(req, status, reply);
 }
 

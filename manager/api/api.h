@@ -52,11 +52,7 @@ struct api_request {
         char workspace[WORKSPACE_ID_MAX + 1], instance[API_SUBJECT_MAX + 1];
         char token[API_SUBJECT_MAX + 1];
     } subject;
-    enum {
-        API_EFFECT_BY_STATUS,
-        API_EFFECT_NONE,   /* it is taken as a dry run */
-        API_EFFECT_STORED, /* its change was stored, even if it is then refused */
-    } effect;
+    bool stored; /* its change was, even if it is then refused */
 };
 
 typedef void api_handler(struct api_request *req);
@@ -70,6 +66,7 @@ struct api_route {
     enum api_access access;
     api_handler *handler; /* NULL if the fronts take it to the workspace's worker */
     const char *summary;  /* one line for /openapi.json */
+    bool has_dry_run;     /* any other that changes something refuses ?dry_run=1 */
 };
 
 /* Start before, and stop after, every module that has routes. Stopping frees the requests that
@@ -96,10 +93,14 @@ bool api_may_see_workspace(const struct api_request *req, const char *workspace)
 bool api_may_see_instance(const struct api_request *req, const char *workspace,
                           const char *instance_id);
 
+/* Whether it is meant to change nothing. */
+bool api_only_asks(const struct api_request *req);
+
 /* Fills in its subject. The instance may be NULL. */
 void api_set_subject(struct api_request *req, const char *workspace, const char *instance);
 
-/* Is shown each reply to anything but a GET or a HEAD. `reply` may be NULL, as may the observer. */
+/* Is shown each reply to a request that does more than ask. `reply` may be NULL, as may the
+ * observer. */
 typedef void api_observer(const struct api_request *req, int status, const struct cJSON *reply);
 void api_observe_replies(struct manager *manager, api_observer *observer);
 

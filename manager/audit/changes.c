@@ -4,15 +4,6 @@
 #include "manager/api/api.h"
 #include "manager/audit/internal.h"
 
-/* These are POSTs that only ask. */
-static bool only_asks(const struct api_request *req)
-{
-    const char *last = strrchr(req->route->path, '/');
-
-    return streq(last, "/validate") || streq(last, "/health") || streq(last, "/check") ||
-           req->effect == API_EFFECT_NONE;
-}
-
 /* Never the request's own path, which may hold a token. */
 static const char *object_of(const struct api_request *req, const cJSON *reply)
 {
@@ -31,9 +22,9 @@ static const char *object_of(const struct api_request *req, const cJSON *reply)
 void audit_observe_reply(const struct api_request *req, int status, const cJSON *reply)
 {
     const struct api_caller *caller = &req->caller;
-    bool refused = status >= 400 && status < 500 && req->effect != API_EFFECT_STORED;
+    bool refused = status >= 400 && status < 500 && !req->stored;
 
-    if (refused || only_asks(req) || streq(json_get_str(reply, "result"), "unchanged"))
+    if (refused || streq(json_get_str(reply, "result"), "unchanged"))
         return;
 
     AUTO_FREE char *action =

@@ -140,9 +140,7 @@ static bool read_body(struct api_request *req, struct subject *subject)
     if (find_by_id(req, id, subject))
         return true;
 
-    /* Only these two routes know of dry runs. */
-    const bool tries = (puts || streq(path, "/instances")) && http_query_flag(req->http, "dry_run");
-    subject->creates = !tries && !validates && !str_after(path, "/images");
+    subject->creates = !api_only_asks(req) && !str_after(path, "/images");
     const char *seed = http_is_for_dataplane(req->http) ? id
                        : streq(path, "/containers")     ? json_get_str(body, "service_name")
                                                         : NULL;

@@ -98,8 +98,6 @@ static bool read_order(struct api_request *req, const struct instance *old, stru
         .may_adopt = req->caller.access == API_ADMIN,
         .dry_run = http_query_flag(req->http, "dry_run"),
     };
-    if (r->order.dry_run)
-        req->effect = API_EFFECT_NONE;
     if (r->order.dry_run && req->caller.access == API_ADMIN)
         r->order.grants = json_get(r->body, "grants");
     return true;
@@ -130,7 +128,7 @@ static bool reply_failure(struct api_request *req, const struct order_outcome *o
                           const char *code)
 {
     if (outcome->stored)
-        req->effect = API_EFFECT_STORED;
+        req->stored = true;
     if (outcome->rejected)
         reply_rejection(req, outcome);
     else if (outcome->result == -EEXIST)
@@ -402,10 +400,10 @@ int instance_add_routes(struct manager *manager, struct error *err)
     static const struct api_route routes[] = {
         { HTTP_METHOD_GET, "/instances", API_MANAGE, handle_list, "List instances" },
         { HTTP_METHOD_POST, "/instances", API_MANAGE, handle_create,
-          "Create an instance, and wait until it can take a call" },
+          "Create an instance, and wait until it can take a call", .has_dry_run = true },
         { HTTP_METHOD_GET, "/instances/{id}", API_MANAGE, handle_get, "Describe an instance" },
         { HTTP_METHOD_PUT, "/instances/{id}", API_MANAGE, handle_put,
-          "Change an instance, or create it from a whole definition" },
+          "Change an instance, or create it from a whole definition", .has_dry_run = true },
         { HTTP_METHOD_DELETE, "/instances/{id}", API_MANAGE, handle_delete,
           "Stop an instance and delete it with its files" },
         { HTTP_METHOD_POST, "/instances/{id}/restart", API_MANAGE, handle_restart,

@@ -259,15 +259,18 @@ def test_each_change_is_recorded_with_who_made_it(module_daemon):
     assert "there is no instance 'notes'" in deleted.stderr
 
 
-def test_dry_run_hides_no_change_on_a_route_that_has_none(module_daemon):
+def test_a_route_with_no_dry_run_refuses_one(module_daemon):
     instance = module_daemon.create(workspace="dry")
     api, path = module_daemon.api, f"/instances/{instance.id}"
 
     api.put(f"{path}?dry_run=1", {"json_spec": stdio_spec()}, expect=200)
-    api.put("/workspaces/dry/secrets/KEY?dry_run=1", {"value": "x"}, expect=200)
-    api.delete(f"{path}?dry_run=1", expect=200)
+    api.post(f"{path}/health?dry_run=1", expect=200)
+    api.put("/workspaces/dry/secrets/KEY?dry_run=1", {"value": "x"}, expect=400)
+    assert "has no dry run" in api.delete(f"{path}?dry_run=1", expect=400).text
+    assert api.get("/secrets?workspace_id=dry&dry_run=1", expect=200).json["total"] == 0
+    api.delete(f"{path}?dry_run=0", expect=200)
     assert [r["action"] for r in records(module_daemon, "-w", "dry", type="change")[1:]] == [
-        "PUT /workspaces/{workspace}/secrets/{name}", "DELETE /instances/{id}"]
+        "DELETE /instances/{id}"]
 
 
 def test_a_change_that_is_cut_short_is_recorded_if_it_was_stored(module_daemon):
