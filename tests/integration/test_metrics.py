@@ -20,10 +20,10 @@ def test_metrics_count_what_happened_and_pass_promtool(make_daemon, redis):
     instance = daemon.create(shell_spec(), workspace='a"\\b')
     label = '{workspace="a\\"\\\\b"}'
     instance.sh("true")
-    calls = metric(daemon, "calls_total" + label)
+    wait_for(lambda: metric(daemon, "calls_total" + label) == 2, "the handshake and the call")
     instance.sh("i=0; while [ $i -lt 20000 ]; do i=$((i + 1)); done")
-    assert metric(daemon, "calls_total" + label) == calls + 1
-    assert metric(daemon, "call_duration_seconds_count") == calls + 1
+    wait_for(lambda: metric(daemon, "calls_total" + label) == 3, "the second call")
+    assert metric(daemon, "call_duration_seconds_count") == 3
     cpu = metric(daemon, "workspace_cpu_seconds_total" + label)
     assert cpu > 0
 
@@ -37,7 +37,7 @@ def test_metrics_count_what_happened_and_pass_promtool(make_daemon, redis):
     assert metric(daemon, "instances" + label[:-1] + ',state="running"}') == 1
     assert metric(daemon, "pool_hits_total") + metric(daemon, "pool_misses_total") == 2
     Api(daemon.port).get("/metrics", expect=401)
-    assert metric(daemon, "auth_failures_total") == 1
+    wait_for(lambda: metric(daemon, "auth_failures_total") == 1, "the front's report")
 
     promtool, text = require_tool("promtool"), daemon.api.get("/metrics").text
     run([promtool, "check", "metrics"], input=text)
@@ -89,7 +89,8 @@ def test_pulls_sleep_and_throttling_are_counted(make_daemon, make_mock, authorit
     tenant = daemon.api.with_token(token)
     with tenant.open("GET", "/events"), tenant.open("GET", "/events"):
         tenant.get("/instances", expect=429)
-    assert metric(daemon, 'throttled_requests_total{workspace="busy"}') == 1
+    wait_for(lambda: metric(daemon, 'throttled_requests_total{workspace="busy"}') == 1,
+             "the front's report")
     assert metric(daemon, 'throttled_requests_total{workspace="w"}') == 0
 
 
