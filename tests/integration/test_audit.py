@@ -1,5 +1,6 @@
 """The audit log, and the command that reads it."""
 
+import itertools
 import json
 from concurrent.futures import ThreadPoolExecutor
 
@@ -192,15 +193,17 @@ def test_rotation_keeps_the_newest_records_in_order(make_daemon):
 def test_a_busy_workspace_does_not_shorten_anothers_history(make_daemon):
     daemon = make_daemon(BULKHEAD_AUDIT_SIZE="4k")
     quiet, gone, busy = (daemon.create(http_spec(), workspace=w) for w in ("..?", "gone", "busy"))
+    numbers = itertools.count()
 
     def flood():
         for _ in range(4):
             daemon.api.post(busy.path, [message("ping", id=n) for n in range(100)], expect=200)
-            daemon.api.post(busy.path, message(last := f"m{len(stored(daemon))}"))
+            daemon.api.post(busy.path, message(last := f"m{next(numbers)}"))
             records(daemon, "--method", last, count=1)
 
     for instance in (quiet, gone):
         instance.mcp.call("read_file")
+    records(daemon, "--tool", "read_file", count=2)
     flood()
     assert len(records(daemon, "--tool", "read_file")) == 2
     api = daemon.api.with_token(new_token(daemon, "..?", "--role", "manage"))
@@ -269,29 +272,30 @@ def test_a_route_with_no_dry_run_refuses_one(module_daemon):
     assert "has no dry run" in api.delete(f"{path}?dry_run=1", expect=400).text
     assert api.get("/secrets?workspace_id=dry&dry_run=1", expect=200).json["total"] == 0
     api.delete(f"{path}?dry_run=0", expect=200)
-    assert [r["action"] for r in records(module_daemon, "-w", "dry", type="change")[1:]] == [
-        "DELETE /instances/{id}"]
+    found = records(module_daemon, "-w", "dry", type="change", count=2)
+    assert [r["action"] for r in found[1:]] == ["DELETE /instances/{id}"]
 
 
 def test_a_change_that_is_cut_short_is_recorded_if_it_was_stored(module_daemon):
     daemon = module_daemon
     hangs = {"type": "command", "command": "/bin/sh", "args": ["-c", "echo begun >&2; sleep 999"]}
 
-    def cut_short(id):
+    def cut_short(id, changes):
         body = {"name": id, "workspace_id": "cut", "json_spec": hangs}
         with ThreadPoolExecutor() as pool:
             change = pool.submit(daemon.api.put, f"/instances/{id}", body, expect=410)
             wait_for(lambda: "begun" in daemon.cli("logs", id, check=False).stdout, "its start")
             daemon.cli("rm", id)
             change.result()
-        return [r["outcome"] for r in records(daemon, id, type="change") if "PUT" in r["action"]]
+        found = records(daemon, id, type="change", count=changes)
+        return [r["outcome"] for r in found if "PUT" in r["action"]]
 
     tried = daemon.create(workspace="cut")
     asleep = daemon.create(example_spec(idle_timeout="100ms"), workspace="cut")
     wait_for(lambda: asleep.get()["state"] == "sleeping", "the sleep")
-    assert cut_short(tried.id) == []
-    assert cut_short(asleep.id) == ["failed"]
-    assert cut_short("newborn") == ["failed"]
+    assert cut_short(tried.id, changes=2) == []
+    assert cut_short(asleep.id, changes=3) == ["failed"]
+    assert cut_short("newborn", changes=2) == ["failed"]
 
 
 def test_a_change_names_its_instance_when_the_reply_does_not(module_daemon):
