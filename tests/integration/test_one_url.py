@@ -12,7 +12,7 @@ from harness import (FIXTURES, NODE_MODULES, Api, McpClient, McpError, example_s
 from harness.bridge import (Modern, Session, SseSession, notice, puppet_spec, retry, rpc, tool_call,
                             value)
 from harness.provider import Provider
-from harness.wire import http_spec, stdio_spec
+from harness.wire import EVENTS_HEAD, http_spec, script, stdio_spec
 
 LONG = "read.the/whole document and say what it is about in brief"
 ODD_SERVER = """
@@ -214,7 +214,8 @@ def test_a_members_notices(site):
     client.use("old__upgrade", for_good=False)
     client.use("old__emit", lines=[notice("tools/list_changed")])
     stream.until("notifications/tools/list_changed")
-    assert "old__added" in client.tools() and "old__added" not in Session(at(site)).tools()
+    wait_for(lambda: "old__added" in client.tools(), "the new list, if the member is slow")
+    assert "old__added" not in Session(at(site)).tools()
     stream.close()
 
 
@@ -305,8 +306,11 @@ def test_a_sleeping_member_with_a_port_is_listed_as_it_last_was(make_daemon):
     assert list_anew("ann") == (reading, False)
 
     # A client's own list is not kept, and the kept one must not undo what it has shown of a pin.
-    offer(web, {"name": "read_file", "description": "changed"})
-    assert web.connect().tools() == []
+    # A call is left open meanwhile, since the server would forget the offer in its sleep.
+    unanswered = script(EVENTS_HEAD, {"hold": "awake"})
+    with daemon.api.open("POST", web.path, rpc("ping", id=1), headers=unanswered):
+        offer(web, {"name": "read_file", "description": "changed"})
+        assert web.connect().tools() == []
     wait_for(lambda: web.get()["state"] == "sleeping", "sleep")
     assert list_anew("ann") == (reading, True)
 
