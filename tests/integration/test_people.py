@@ -224,7 +224,7 @@ def test_user_rm_ends_all_that_a_person_has(make_daemon, provider):
             streams.enter_context(stream_of(client))
         streams.enter_context(cut_off(signed_in, "/events"))
         wait_for(lambda: sessions() == 5, "the sessions to be stored")
-        assert len(servers() - before) >= len(theirs)
+        wait_for(lambda: len(servers() - before) >= len(theirs), "a spare for one that they took")
         assert "user ls" in daemon.cli("user", "rm", "laever@example.com", check=False).stderr
         warned = daemon.cli("user", "rm", "--dry-run", name.title()).stderr
         assert warned.count("of acme goes too") == warned.count("warning") == 2
