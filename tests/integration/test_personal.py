@@ -33,7 +33,7 @@ def provider():
 @pytest.fixture(scope="module")
 def daemon(outside, authority, make_module_daemon, provider):
     return make_module_daemon(SSL_CERT_FILE=authority.path, BULKHEAD_AUDIT="full",
-                              **provider.settings)
+                              SHUTDOWN_TIMEOUT="30s", **provider.settings)
 
 
 class Team:
@@ -83,9 +83,14 @@ def homes(daemon):
 
 
 def files_with(daemon, text):
-    return [path for path in Path(daemon.env["BULKHEAD_STATE_DIR"]).rglob("*")
-            if path.is_file() and "state.db" not in path.name and "audit" not in path.parts
-            and text.encode() in path.read_bytes()]
+    """The daemon may be deleting them meanwhile, which rglob() does not survive."""
+    def has_text(path):
+        with contextlib.suppress(FileNotFoundError):
+            return path.is_file() and text.encode() in path.read_bytes()
+
+    paths = (Path(folder, name) for folder, _, names in os.walk(daemon.state) for name in names)
+    return [path for path in paths
+            if "state.db" not in path.name and "audit" not in path.parts and has_text(path)]
 
 
 def has_processes(namespace):
