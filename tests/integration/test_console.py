@@ -9,7 +9,7 @@ from urllib.parse import parse_qs, urlsplit
 
 import pytest
 
-from harness import Api, wait_for
+from harness import Api, peers, wait_for
 from harness.host import SOURCE
 from harness.provider import Provider
 from harness.wire import Wire, http_spec
@@ -154,7 +154,8 @@ def test_made_up_codes_keep_nobody_out(office):
     for wire in leaving:
         wire.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         wire.close()
-    Browser(office)  # by its answers, the manager has had the others
+    for front in peers.fronts(office):  # by its answer through each, the manager has had the others
+        peers.wire_to(office, front).close()
     provider.answering.set()
 
     newcomer.take(sign_in)
