@@ -14,6 +14,7 @@ from harness.apis import set_secret
 from harness.fleet import PORT, Fleet
 from harness.images import image_spec
 from harness.registry import MockRegistry
+from neighbour import Latencies, repeat
 
 SINGLE = "A single host"
 REGISTRY_PORT = 5000
@@ -188,6 +189,35 @@ def loss():
             wait_for(lambda: all(node["Status"] == "ready" for node in fleet.ask_nomad("nodes")))
             fleet.settle()
     yield Result("A lost host's server answers again", ours, allowed, at_most=1)
+
+
+def neighbours():
+    """A token that comes and goes takes Postgres's lock twice, and is news to every host twice."""
+    def time_changes(member, latencies, goes_on):
+        while goes_on(len(latencies.samples_ms)):
+            began = time.perf_counter()
+            member.api.post("/tokens", {"workspace_id": f"beside-{member.name}"}, expect=201)
+            latencies.samples_ms.append(since(began))
+            time.sleep(0.01)
+
+    def flood():
+        api.delete(f"/tokens/{api.post('/tokens', {}, expect=201).json['id']}", expect=200)
+
+    with make_fleet() as fleet, ThreadPoolExecutor(1) as pool:
+        fleet.start().hold_by_hand()
+        for workspace, member in (("loud", fleet.a), ("beside-a", fleet.a), ("beside-b", fleet.b)):
+            set_secret(member, workspace, "KEY", "the-first-value")
+            fleet.put(workspace, member)
+        api = fleet.a.api.with_token(fleet.a.api.post(
+            "/tokens", {"workspace_id": "loud", "role": "manage"}, expect=201).json["token"])
+        for member, where in ((fleet.a, "its host"), (fleet.b, "another host")):
+            quiet, loaded = Latencies(), Latencies()
+            time_changes(member, quiet, lambda count: count < 200)
+            burst = pool.submit(repeat, [flood] * 32, 5)
+            time_changes(member, loaded, lambda count: not burst.done())
+            burst.result()
+            yield Result(f"A change beside a tenant's flood of them, on {where}",
+                         loaded.figure(""), quiet.figure("quiet"))
 
 
 def cpu_ms(process):

@@ -57,6 +57,7 @@ TABLES = {
         "fleet-launch": fleet.launch,
         "fleet-loss": fleet.loss,
         "fleet-take-up": fleet.take_up,
+        "fleet-neighbours": fleet.neighbours,
         "fleet-costs": fleet.costs,
     },
     "release": {
