@@ -356,8 +356,8 @@ def test_a_rollback_is_authorised_like_any_change_and_shows_no_value(module_daem
 
 
 @pytest.mark.parametrize("queued", [["restart"], ["update"], ["stop", "start"]], ids=" ".join)
-def test_a_stop_lets_calls_finish_whatever_is_ahead_of_it(module_daemon, scratch, queued):
-    daemon = module_daemon
+def test_a_stop_lets_calls_finish_whatever_is_ahead_of_it(make_daemon, scratch, queued):
+    daemon = make_daemon(SHUTDOWN_TIMEOUT="30s")
     scratch.chmod(0o777)
     daemon.cli("workspace", "set", "default", "--mounts", scratch)
     instance = daemon.create(shell_spec(mounts=[{"source": str(scratch), "writable": True}]))
