@@ -39,7 +39,7 @@ def fleet(redis, provider):
     try:
         for member in fleet.hosts:
             member.machine.relay(provider.server.server_port)
-        fleet.start().hold_by_hand()
+        fleet.ignore_silence().start().hold_by_hand()
         for member in fleet.hosts:
             name = member.name
             fleet.a.create(id=f"i{name}", workspace=f"w{name}", name=f"Server {name.upper()}")

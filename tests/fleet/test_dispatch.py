@@ -19,7 +19,7 @@ def fleet():
     """Workspace wa has the instance ia, on host a; and so on. The person is in each."""
     fleet = Fleet()
     try:
-        fleet.start().hold_by_hand()
+        fleet.ignore_silence().start().hold_by_hand()
         for name in "abc":
             fleet.a.create(id=f"i{name}", workspace=f"w{name}")
             fleet.a.api.put(f"/workspaces/w{name}", {"members": [f"user:{PERSON}"]}, expect=200)

@@ -33,7 +33,7 @@ def ask_as_host(member, identity):
 
 
 def test_a_wrong_certificate_is_refused(make_fleet):
-    fleet = make_fleet()
+    fleet = make_fleet().ignore_silence()
     fleet.a.join().start()
     foreign = foreign_identity(fleet)
     assert ask_as_host(fleet.a, fleet.keys / "host-b.pem") == b"HTTP/1.1 200"
@@ -91,6 +91,7 @@ def test_init_can_be_run_again_and_says_what_is_wrong(make_fleet):
 
 
 def test_a_cell_is_held_only_with_its_key_and_by_one_job(fleet):
+    fleet.ignore_silence()
     fleet.a.create(id="server", workspace="acme")
     rival = fleet.b.hold("c1", job="rival", wait=False)
     assert rival.wait() == 1 and "two jobs claim cell c1" in rival.stderr()
@@ -132,7 +133,7 @@ def test_a_host_that_is_cut_off_keeps_its_volume_until_it_hears(fleet):
 
 
 def test_a_target_with_too_little_disk_is_refused(make_fleet):
-    fleet = make_fleet()
+    fleet = make_fleet().ignore_silence()
     fleet.b.env["BULKHEAD_DISK_FLOOR"] = "1000t"
     fleet.start().hold_by_hand()
     fleet.a.create(with_volume(), "files", "acme")
@@ -153,7 +154,7 @@ def test_a_target_with_too_little_disk_is_refused(make_fleet):
 
 
 def test_a_host_mount_keeps_its_workspace_where_it_is(make_fleet, scratch):
-    fleet = make_fleet(BULKHEAD_HOST_MOUNTS=scratch).start().hold_by_hand()
+    fleet = make_fleet(BULKHEAD_HOST_MOUNTS=scratch).ignore_silence().start().hold_by_hand()
     mounted = example_spec(mounts=[{"source": str(scratch), "target": "/mnt"}])
     session = fleet.a.create(mounted, "mounted", "acme").mcp
     assert str(scratch) in fleet.a.cli("fleet", "move", "acme", "c2", check=False).stderr
@@ -192,7 +193,7 @@ def test_without_postgres_calls_and_wakes_go_on(fleet, outage):
 
 
 def test_past_the_grace_a_host_stops_serving(make_fleet):
-    fleet = make_fleet()
+    fleet = make_fleet().ignore_silence()
     fleet.a.env["BULKHEAD_FLEET_GRACE"] = "5s"
     fleet.start().hold_by_hand()
     fleet.a.create(id="on-a", workspace="one")

@@ -304,6 +304,16 @@ class Fleet:
             member.hold(cell)
         return self
 
+    def ignore_silence(self):
+        """For tests that lose no host: one that is held up for 3 s does not count as lost."""
+        self.database.sql("""
+            CREATE FUNCTION vouch() RETURNS trigger LANGUAGE plpgsql AS $$
+            BEGIN new.seen_at := now() + interval '1 hour'; RETURN new; END $$;
+            CREATE TRIGGER vouch BEFORE INSERT OR UPDATE ON bulkhead.hosts FOR EACH ROW
+            EXECUTE FUNCTION vouch();
+            UPDATE bulkhead.hosts SET seen_at = now();""")
+        return self
+
     def nomad_env(self):
         return {"NOMAD_ADDR": f"http://{self.nomad_machine.address}:4646",
                 "NOMAD_TOKEN": self.nomad_token}
