@@ -253,7 +253,10 @@ def test_an_instance_is_not_adopted_by_a_workspace_of_another_host(fleet, redis)
     name, events = new_id(), redis.subscribe()
     redis.created(name, example_spec())
     events.until(name, "running")
-    wait_for(lambda: name in ids(fleet.a))
+    # A listing has it as soon as its own host does. The others must hear of it from Postgres.
+    wait_for(lambda: all(one.api.get(f"/instances/{name}").status == 200 for one in fleet.hosts),
+             "every host to know it")
+    assert name in ids(fleet.a)
     solitary = fleet.a.api.get(f"/instances/{name}", expect=200).json["workspace_id"]
     member = fleet.owner(solitary)
     other = fleet.others(member)[0].name
