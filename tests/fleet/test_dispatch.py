@@ -3,13 +3,14 @@
 import contextlib
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from harness import example_spec, shell_spec, wait_for
 from harness.apis import set_secret
 from harness.fleet import Fleet
-from helpers import make_token, refusal, sh, steady
+from helpers import make_token, refusal, sh, steady, with_volume
 
 PERSON = "dev@example.com"
 
@@ -17,7 +18,7 @@ PERSON = "dev@example.com"
 @pytest.fixture(scope="module")
 def fleet():
     """Workspace wa has the instance ia, on host a; and so on. The person is in each."""
-    fleet = Fleet()
+    fleet = Fleet(SHUTDOWN_TIMEOUT="60s")  # for which a call can hold up a move
     try:
         fleet.ignore_silence().start().hold_by_hand()
         for name in "abc":
@@ -36,6 +37,20 @@ def apart(member, other):
         yield
     finally:
         member.machine.cut_off()
+
+
+@contextlib.contextmanager
+def call_under_way(member, instance_id):
+    """For the whole block, to a with_volume() instance of that host."""
+    script = "touch /data/busy; while [ -e /data/busy ]; do sleep 0.1; done"
+    with ThreadPoolExecutor() as pool:
+        call = pool.submit(sh, member.connect(instance_id), script)
+        [flag] = wait_for(lambda: list(member.state.glob("volumes/*/data/busy")), "the call")
+        try:
+            yield
+        finally:
+            flag.unlink()
+    call.result()
 
 
 def token_for(fleet, **body):
@@ -119,17 +134,15 @@ def test_an_export_is_whole_or_fails(fleet):
 
 
 def test_a_workspace_between_two_hosts_is_not_left_out_silently(fleet):
-    fleet.a.create(shell_spec(), "slow", "wb")
-    session = fleet.b.connect("slow")
-    with steady(lambda: sh(session, "sleep 2")):
+    fleet.a.create(with_volume(), "slow", "wb")
+    with call_under_way(fleet.b, "slow"):
         fleet.a.api.put("/fleet/moves/wb", {"cell": "c3"}, expect=200)
         wait_for(lambda: "wb is moving" in fleet.a.api.get("/export/instances").text, "a refusal")
-        listing = fleet.a.api.get("/instances", expect=200)
-        assert '"slow"' in listing.text or listing.json["moving_workspaces"] == ["wb"]
-        shown = fleet.a.cli("ps")
-        assert "slow" in shown.stdout or "workspace wb is moving" in shown.stderr
+        assert fleet.a.api.get("/instances", expect=200).json["moving_workspaces"] == ["wb"]
+        assert "workspace wb is moving" in fleet.a.cli("ps").stderr
     fleet.settle().put("wb", fleet.b)
-    assert "moving_workspaces" not in fleet.a.api.get("/instances").json
+    wait_for(lambda: "moving_workspaces" not in fleet.a.api.get("/instances", expect=200).json,
+             "a to hear that the move is over")
     wait_for(lambda: '"slow"' in fleet.a.api.get("/export/instances").text, "the export")
     fleet.a.api.delete("/instances/slow", expect=200)
 
