@@ -199,7 +199,9 @@ def test_past_the_grace_a_host_stops_serving(make_fleet):
     fleet.a.create(id="on-a", workspace="one")
     fleet.a.create(id="on-b", workspace="two")
     with fleet.database.stopped():
-        said = wait_for(lambda: refusal(fleet.a, "on-a"), "the grace to end")
+        # Not with calls, since one that is under way as the grace ends is broken off.
+        wait_for(lambda: "host_cut_off" in fleet.a.api.get("/health").text, "the grace to end")
+        said = refusal(fleet.a, "on-a")
         assert said.status == 503 and "BULKHEAD_FLEET_GRACE" in str(said)
         assert refusal(fleet.c, "on-a").status == 503
         assert refusal(fleet.c, "on-b") is None
