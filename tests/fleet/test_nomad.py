@@ -61,8 +61,11 @@ def test_a_drain_fails_no_call(fleet, memory_image):
     assert outcome["sameSession"] and outcome["kept"] == outcome["added"]
     assert sh(sessions[1], "md5sum /data/noise") == sums
     assert sh(sessions[2], "wc -l </data/calls") == f"{sum(calls)}\n"
-    row = next(row for row in fleet.settle().status()["hosts"] if row["name"] == drained.name)
-    assert (row["cells"], row["workspaces"], servers(drained)) == (0, 0, 0)
+    # It may have had a second cell, which counts as held for some seconds after its task's end.
+    wait_for(lambda: (drained.name, 0, 0) in [(row["name"], row["cells"], row["workspaces"])
+                                              for row in fleet.status()["hosts"]], "the drain")
+    assert servers(drained) == 0
+    fleet.settle()
     fleet.nomad("node", "eligibility", "-enable", fleet.node_id(drained))
     fleet.a.cli("workspace", "rm", "acme")
 
