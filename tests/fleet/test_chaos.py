@@ -43,6 +43,15 @@ def hosts_running(fleet, name):
     return {member.name for member, pid in found if has_mark(pid, name)}
 
 
+def whole_listing(member, kind):
+    """Nomad may still be replacing the tasks that it had given up on, and so moving cells."""
+    def read():
+        listing = member.api.get(f"/{kind}", expect=200).json
+        return not listing.keys() & {"moving_workspaces", "unreachable_hosts"} and listing
+
+    return wait_for(read, f"all {kind} through {member}")[kind]
+
+
 class Load:
     """Streams of changes and calls, and what has been acknowledged of them."""
 
@@ -226,8 +235,8 @@ def test_nothing_that_was_acknowledged_is_lost(make_fleet, seed):
         assert set(acknowledged) <= set(kept) and len(kept) == len(set(kept))
 
     for member in fleet.hosts:
-        instances = [row["instance_id"] for row in member.api.get("/instances").json["instances"]]
-        secrets = member.api.get("/secrets", expect=200).json["secrets"]
+        instances = [row["instance_id"] for row in whole_listing(member, "instances")]
+        secrets = whole_listing(member, "secrets")
         found = {f"/instances/{name}" for name in instances}
         found |= {f"/workspaces/{row['workspace_id']}/secrets/{row['name']}" for row in secrets}
         assert len(instances) == len(set(instances))
