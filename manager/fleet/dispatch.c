@@ -343,6 +343,17 @@ static bool refuse_if_moving(struct api_request *req)
     return search.text;
 }
 
+/* The directory is up to date now, or is known not to be. */
+static void on_synced(void *arg, UNUSED const cJSON *answer, UNUSED const struct error *err)
+{
+    struct api_request *req = arg;
+
+    if (req->caller.token && req->caller.token->revoked)
+        http_abort(req->http);
+    else
+        gather(req, GATHER_OBJECT);
+}
+
 /* For one that names no workspace. Returns whether it has been taken over. */
 static bool dispatch_general(struct api_request *req)
 {
@@ -359,6 +370,8 @@ static bool dispatch_general(struct api_request *req)
         gather(req, GATHER_LINES);
     else if (streq(path, "/events"))
         gather(req, GATHER_EVENTS);
+    else if (gather_must_be_whole(req) && req->manager->fleet->online_since_ms)
+        fleet_ask(req->manager->fleet, NULL, NULL, on_synced, req);
     else if (find_listing(req))
         gather(req, GATHER_OBJECT);
     else

@@ -371,15 +371,16 @@ void gather(struct api_request *req, enum gather_form form)
 {
     struct fleet *fleet = req->manager->fleet;
     CLEANUP(map_done) struct map servers = { 0 };
+    /* Any host may have had, or may get, such a workspace; without Postgres, any may have it. */
+    const bool asks_all = form != GATHER_OBJECT || !fleet->online_since_ms;
     struct error err;
     char tail[32];
 
-    if (form == GATHER_OBJECT && find_servers(req, &servers) < 0) {
+    if (!asks_all && find_servers(req, &servers) < 0) {
         api_reply_json(req, 500, NULL);
         return;
     }
-    /* Any host may have had, or may get, such a workspace. */
-    const struct map *hosts = form == GATHER_OBJECT ? &servers : &fleet->entries[ENTRY_HOST];
+    const struct map *hosts = asks_all ? &fleet->entries[ENTRY_HOST] : &servers;
     struct gathering *g = malloc(sizeof *g + hosts->len * sizeof g->sources[0]);
     if (!g) {
         api_reply_json(req, 500, NULL);

@@ -192,6 +192,17 @@ def test_without_postgres_calls_and_wakes_go_on(fleet, outage):
     wait_for(lambda: "\nbulkhead_fleet_database_up 1" in fleet.c.api.get("/metrics").text)
 
 
+def test_a_host_without_postgres_lists_a_workspace_that_has_moved_meanwhile(fleet):
+    fleet.ignore_silence()
+    fleet.a.create(id="moved", workspace="acme")
+    fleet.put("acme", fleet.b)
+    fleet.a.machine.cut_off(fleet.database.machine)
+    fleet.b.cli("fleet", "move", "acme", "c3")
+    export = wait_for(lambda: (reply := fleet.a.api.get("/export/instances")).status == 200
+                      and reply.text, "b and c to hear that the move is over")
+    assert '"moved"' in export and '"moved"' in fleet.a.api.get("/instances", expect=200).text
+
+
 def test_past_the_grace_a_host_stops_serving(make_fleet):
     fleet = make_fleet().ignore_silence()
     fleet.a.env["BULKHEAD_FLEET_GRACE"] = "5s"
