@@ -277,7 +277,7 @@ int holdings_strip(struct tenure *tenure, bool handed_over, struct error *err)
                     STORE_TEXT(tenure->id));
     if (store_commit_wait(manager->store, take_ptr(batch), err) < 0)
         return error_code(err);
-    tenure->epoch = 0;
+    tenure->epoch = tenure->offered_epoch = 0;
     STRV_FOREACH(key, &inventory.keys)
         instance_log_remove(manager, key);
     if (workspace)

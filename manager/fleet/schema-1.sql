@@ -43,7 +43,7 @@ CREATE TABLE placements (
     anchored boolean NOT NULL DEFAULT false, -- it has had a volume or a host mount
     volumes text NOT NULL,            -- the host that has those
     giver text,                       -- the last host that has handed over all that it had
-    given_up bigint,                  -- the epoch at which volumes were last given up
+    given_up bigint,                  -- the last epoch whose files were left on a lost host
     trouble text
 );
 CREATE INDEX ON placements (cell);
@@ -269,12 +269,14 @@ BEGIN
         PERFORM refuse('BUS', format('host %s still serves it', p.host));
     ELSIF p.host <> me THEN
         p.giver := NULL;
+        p.given_up := p.epoch;
         p.bound_for := NULL;
         p.volumes := CASE WHEN p.anchored THEN p.volumes ELSE me END;
     END IF;
 
     UPDATE placements SET host = me, epoch = nextval('epochs'), giver = p.giver,
-        volumes = p.volumes, cell = a->>'cell', bound_for = nullif(p.bound_for, a->>'cell'),
+        given_up = p.given_up, volumes = p.volumes, cell = a->>'cell',
+        bound_for = nullif(p.bound_for, a->>'cell'),
         key = CASE WHEN cell = a->>'cell' THEN coalesce(key, a->>'key') ELSE a->>'key' END,
         trouble = CASE WHEN p.host = me THEN trouble END
         WHERE workspace = p.workspace RETURNING * INTO p;

@@ -188,12 +188,12 @@ static bool clear_away(struct tenure *tenure, const cJSON *placement, struct wor
 
     if (workspace && workspace->removing)
         return true;
-    if (tenure->epoch)
-        r = holdings_strip(tenure, handed_over, &err);
-    else if (streq(json_get_str(placement, "volumes"), self) || (!workspace && !tenure->stored))
-        return false;
     /* Ours would be the only copy, if that `take` arrived after all. */
-    else if (offered && json_get_u64(placement, "epoch", 0) == offered)
+    if (offered && json_get_u64(placement, "epoch", 0) == offered)
+        return false;
+    if (tenure->epoch || (offered && !spare))
+        r = holdings_strip(tenure, handed_over && !offered, &err);
+    else if (streq(json_get_str(placement, "volumes"), self) || (!workspace && !tenure->stored))
         return false;
     else
         r = holdings_discard(tenure, handed_over || spare, &err);

@@ -43,7 +43,7 @@ def host_of(fleet, workspace):
 def lose_the_only_copy(fleet):
     """Leaves acme with c, and its volume on b, which is off and has never served it."""
     fleet.a.create(with_volume(), "files", "acme")
-    sh(fleet.a.connect("files"), "echo kept >/data/file")
+    sh(fleet.a.connect("files"), "echo kept >/data/file; echo home >~/file")
     with on_take(fleet, fleet.b, "pg_sleep(1.5)"):
         power_off_as_it_takes(fleet, fleet.b, "c1")
     wait_for(lambda: not list(fleet.a.state.glob("volumes/*/data")), "a to let go")
@@ -58,7 +58,7 @@ def test_a_host_that_was_lost_as_it_took_volumes_gives_them_back(fleet):
     wait_for(lambda: refusal(fleet.c, "files") is None, "the volume")
     assert sh(fleet.c.connect("files"), "cat /data/file") == "kept\n"
     wait_for(lambda: not list(fleet.b.state.glob("volumes/*/data")), "b to let go")
-    assert not (fleet.b.state / "aside").exists()
+    assert [path.read_text() for path in fleet.b.state.glob("aside/**/file")] == ["home\n"]
 
 
 def test_such_volumes_are_set_aside_if_they_were_given_up(fleet):
