@@ -50,10 +50,29 @@ static int save_trees(const struct task *task, struct pack *pack, struct error *
     return 0;
 }
 
+static bool is_users(const char *volume)
+{
+    return !str_after(volume, SANDBOX_OWN_VOLUME_PREFIX);
+}
+
+/* A workspace that waits has none of its own here, so they are left from an earlier restore. */
+static int clear_volumes(const struct task *task, struct error *err)
+{
+    AUTO_CLOSEDIR DIR *volumes = fd_opendir(task->volumes_fd);
+
+    if (!volumes)
+        return error_set(err, errno, "list the volumes");
+    for (const struct dirent *entry; (entry = dir_next(volumes));)
+        if (sandbox_volume_name_is_valid(entry->d_name) && is_users(entry->d_name) &&
+            tree_remove(task->volumes_fd, entry->d_name, err) < 0)
+            return error_code(err);
+    return 0;
+}
+
 static int adopt_tree(const struct task *task, int from_fd, const char *name, bool is_volume,
                       struct error *err)
 {
-    const bool is_users_volume = is_volume && !str_after(name, SANDBOX_OWN_VOLUME_PREFIX);
+    const bool is_users_volume = is_volume && is_users(name);
     struct stat st;
 
     if (task->mode == (is_users_volume ? ARCHIVER_RESTORE_OTHERS : ARCHIVER_RESTORE_VOLUMES))
@@ -101,5 +120,6 @@ int task_do_workspace(struct task *task, struct error *err)
     if (flock(task->volumes_fd, LOCK_EX) < 0)
         return error_set(err, errno, "lock the workspace's files");
     return task_unpack(task, task->instances_fd, task->volumes_fd, err)
+               ?: (task->mode == ARCHIVER_RESTORE_VOLUMES ? clear_volumes(task, err) : 0)
                ?: adopt(task, false, err) ?: adopt(task, true, err);
 }

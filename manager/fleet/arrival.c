@@ -282,17 +282,20 @@ static int fetch_archive(struct arrival *a, uint32_t slot, enum archiver_mode mo
     return host_request_send(&a->request, fleet, a->from, FILES_SILENCE_MS, err);
 }
 
-/* A workspace that waited for our volumes may bring others, from a recovery that was cut short. */
-static enum archiver_mode choose_mode(const struct arrival *a)
+static bool waits_for_us(const struct arrival *a)
 {
     const struct fleet *fleet = a->tenure->fleet;
 
+    return streq(json_get_str(a->manifest, "waits_for"), fleet->name) &&
+           streq(entry_text(fleet, ENTRY_PLACEMENT, a->tenure->id, "volumes"), fleet->name);
+}
+
+/* A workspace that waited for our volumes may bring others, from a recovery that was cut short. */
+static enum archiver_mode choose_mode(const struct arrival *a)
+{
     if (!a->cell)
         return ARCHIVER_RESTORE_VOLUMES;
-    return streq(json_get_str(a->manifest, "waits_for"), fleet->name) &&
-                   streq(entry_text(fleet, ENTRY_PLACEMENT, a->tenure->id, "volumes"), fleet->name)
-               ? ARCHIVER_RESTORE_OTHERS
-               : ARCHIVER_RESTORE;
+    return waits_for_us(a) ? ARCHIVER_RESTORE_OTHERS : ARCHIVER_RESTORE;
 }
 
 /* Returns 1 for what is not needed: an image that is here, or the home of a copy that has gone. */
@@ -391,6 +394,11 @@ static void on_offered(struct host_request *request, const struct error *failure
     }
     if (a->changes_cell && !json_get_str(a->manifest, "key")) {
         fail(a, &(struct error){ EBUSY, "the move was called off" });
+        return;
+    }
+    /* The review must first clear that away, or set it aside. */
+    if (a->cell && a->tenure->stored && !waits_for_us(a)) {
+        fail(a, &(struct error){ EBUSY, "an earlier copy of it is still here" });
         return;
     }
     if (!a->cell && begin_filling(a, &err) < 0) {

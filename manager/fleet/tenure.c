@@ -60,7 +60,7 @@ static void note_volumes(const struct tenure *tenure)
 
     if (streq(host, fleet->name))
         host = NULL;
-    if (!workspace || streq(workspace->volumes_host, host) ||
+    if (!workspace || (!host && workspace->filling) || streq(workspace->volumes_host, host) ||
         str_set(&workspace->volumes_host, host) < 0)
         return;
     if (!host && fleet->review)
@@ -161,12 +161,13 @@ static void review_served(struct tenure *tenure, const cJSON *placement,
 {
     struct fleet *fleet = tenure->fleet;
     const char *bound_for = json_get_str(placement, "bound_for");
+    const char *volumes = json_get_str(placement, "volumes");
 
     note_volumes(tenure);
     if (bound_for && streq(entry_text(fleet, ENTRY_CELL, bound_for, "host"), fleet->name))
         change_cell(tenure, bound_for);
-    else if (workspace && workspace->volumes_host && may_begin_arrival(tenure) &&
-             entry_find(fleet, ENTRY_HOST, workspace->volumes_host))
+    else if (workspace && !streq(volumes, fleet->name) && may_begin_arrival(tenure) &&
+             entry_find(fleet, ENTRY_HOST, volumes))
         arrival_begin(tenure, NULL);
     else if (!workspace && clock_now_ms() - tenure->used_ms > UNUSED_MS) {
         tenure->used_ms = clock_now_ms();

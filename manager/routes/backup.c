@@ -332,9 +332,8 @@ static int admit(struct backup *backup, const cJSON *body, struct error *err)
         return error_say(err, ENOENT, "there is no workspace %s", backup->workspace_id);
     if (backup->only_volumes && (!backup->restoring || !workspace->volumes_host))
         return error_say(err, EBUSY, "workspace %s waits for no host's volumes", workspace->id);
-    if (!backup->restoring && workspace->volumes_host)
-        return error_say(err, EBUSY, "host %s still has the volumes of workspace %s",
-                         workspace->volumes_host, workspace->id);
+    if (!backup->restoring && workspace_check_has_volumes(workspace, err) < 0)
+        return error_code(err);
     if (workspace->damaged)
         return error_say(err, EBUSY, WORKSPACE_DAMAGED_TEXT);
     if (workspace_check_not_filling(workspace, err) < 0)

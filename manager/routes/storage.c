@@ -177,7 +177,8 @@ static void handle_delete(struct api_request *req)
     struct storage_call *call = workspace ? call_new(req) : NULL;
     struct error err;
 
-    if (call && (check_exists(workspace, req->params[1], &err) < 0 ||
+    if (call && (workspace_check_has_volumes(workspace, &err) < 0 ||
+                 check_exists(workspace, req->params[1], &err) < 0 ||
                  check_unused(workspace, req->params[1], &err) < 0 ||
                  sandbox_delete_volume(req->manager, workspace->slot, req->params[1], on_deleted,
                                        call, &call->request, &err) < 0))

@@ -370,6 +370,14 @@ int workspace_check_room(const struct manager *manager, const struct workspace *
                      format_bytes(share, text));
 }
 
+int workspace_check_has_volumes(const struct workspace *workspace, struct error *err)
+{
+    if (!workspace->volumes_host)
+        return 0;
+    return error_say(err, EBUSY, "host %s still has the volumes of workspace %s",
+                     workspace->volumes_host, workspace->id);
+}
+
 int workspace_check_not_filling(const struct workspace *workspace, struct error *err)
 {
     if (!workspace || !workspace->filling)

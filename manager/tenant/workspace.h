@@ -151,6 +151,9 @@ void workspace_count(struct workspace *workspace, enum metrics_counter counter, 
 MUST_USE int workspace_check_room(const struct manager *manager, const struct workspace *workspace,
                                   size_t bytes, size_t replaced_bytes, struct error *err);
 
+/* Fails with -EBUSY while another host has its volumes. */
+MUST_USE int workspace_check_has_volumes(const struct workspace *workspace, struct error *err);
+
 /* Fails with -EBUSY while its volumes are being written. Accepts NULL. */
 MUST_USE int workspace_check_not_filling(const struct workspace *workspace, struct error *err);
 

@@ -5,7 +5,7 @@ import os
 import secrets
 from concurrent.futures import ThreadPoolExecutor
 
-from harness import wait_for
+from harness import shell_spec, wait_for
 from harness.apis import set_secret
 from harness.fleet import FLEET_PORT
 from helpers import echo, refusal, sh, with_volume
@@ -27,11 +27,15 @@ def on_take(fleet, member, statement):
     return meddling(fleet, f"new.host = '{member.name}' AND old.host <> new.host", statement)
 
 
+def wait_for_pg_sleep(fleet):
+    sleeping = "SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'PgSleep'"
+    wait_for(lambda: fleet.database.value(sleeping) == "1", "the call to Postgres")
+
+
 def power_off_as_it_takes(fleet, member, cell):
     """Postgres goes on with the call, and the host never has the answer."""
-    sleeping = "SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'PgSleep'"
     member.hold(cell, wait=False)
-    wait_for(lambda: fleet.database.value(sleeping) == "1", "the take")
+    wait_for_pg_sleep(fleet)
     member.power_off()
 
 
@@ -184,7 +188,10 @@ def lose_what_a_backup_lacks(fleet):
     backup = fleet.directory / "backup"
     session = fleet.a.create(with_volume(), "files", "acme").mcp
     sh(session, "echo old >/data/file; head -c 3000000 /dev/urandom >/data/noise")
+    fleet.a.create(shell_spec(volumes=[{"name": "deleted", "target": "/data"}]), "brief", "acme")
+    fleet.a.api.delete("/instances/brief", expect=200)
     fleet.b.cli("backup", "-w", "acme", backup)
+    fleet.a.api.delete("/workspaces/acme/volumes/deleted", expect=200)
     sh(session, "echo new >/data/file")
     fleet.a.power_off()
     fleet.b.hold("c1")
@@ -192,11 +199,32 @@ def lose_what_a_backup_lacks(fleet):
     return backup
 
 
-def test_a_recovery_that_was_cut_short_does_not_replace_the_real_volumes(fleet):
+def cut_a_recovery_short(fleet):
     backup = lose_what_a_backup_lacks(fleet)
     with meddling(fleet, "new.volumes <> old.volumes", "bulkhead.refuse('STA', 'not today')"):
         said = fleet.c.cli("fleet", "recover", "acme", "--from", backup, check=False).stderr
     assert "not today" in said
+
+
+def test_a_recovery_that_was_cut_short_brings_no_deleted_volume_back(fleet):
+    cut_a_recovery_short(fleet)
+    fleet.a.power_on()
+    wait_for(lambda: refusal(fleet.c, "files") is None, "the volume")
+    assert sh(fleet.c.connect("files"), "cat /data/file") == "new\n"
+    assert [row["name"] for row in fleet.c.api.get("/volumes").json["volumes"]] == ["data"]
+
+
+def test_a_volume_is_not_deleted_while_another_host_has_it(fleet):
+    cut_a_recovery_short(fleet)
+    fleet.c.api.delete("/instances/files", expect=200)
+    path = "/workspaces/acme/volumes/data"
+    assert "host a still has" in fleet.c.api.delete(path, expect=409).text
+    fleet.a.power_on()
+    wait_for(lambda: fleet.c.api.delete(path).status == 200, "the volume")
+
+
+def test_a_recovery_that_was_cut_short_does_not_replace_the_real_volumes(fleet):
+    cut_a_recovery_short(fleet)
 
     # The workspace must reach a before its volumes reach b.
     fleet.a.machine.as_root("nft", "-f", "-", input=f"""table ip deaf {{ chain in {{
@@ -204,6 +232,7 @@ def test_a_recovery_that_was_cut_short_does_not_replace_the_real_volumes(fleet):
     fleet.a.power_on()
     fleet.a.hold("c1")
     wait_for(lambda: host_of(fleet, "acme") == "a")
+    fleet.a.machine.as_root("nft", "delete table ip deaf")
     assert sh(fleet.a.connect("files"), "cat /data/file") == "new\n"
 
 
@@ -228,3 +257,31 @@ def test_a_recovery_under_way_has_the_volumes_to_itself(fleet):
     assert sh(fleet.c.connect("files"), "cat /data/file") == "old\n"
     [file] = wait_for(lambda: list(fleet.a.state.glob("aside/*/volumes/data/file")))
     assert file.read_text() == "new\n"
+
+
+def test_no_server_starts_on_volumes_that_are_being_restored(fleet):
+    backup, pipe = lose_what_a_backup_lacks(fleet).read_bytes(), fleet.directory / "pipe"
+    os.mkfifo(pipe)
+    with ThreadPoolExecutor() as pool, meddling(fleet, "new.volumes <> old.volumes", "pg_sleep(2)"):
+        pool.submit(fleet.c.cli, "fleet", "recover", "acme", "--from", pipe, check=False)
+        pool.submit(fleet.b.cli, "fleet", "recover", "acme", "--give-up", check=False)
+        wait_for_pg_sleep(fleet)
+        with open(pipe, "wb", buffering=0) as feed:
+            fleet.b.process.wait_output("restore begun")
+            wait_for(lambda: "waits" not in fleet.placement("acme", fleet.b), "the rival's end")
+            assert refusal(fleet.b, "files")
+            feed.write(backup)
+    wait_for(lambda: refusal(fleet.c, "files") is None, "its start")
+    assert sh(fleet.c.connect("files"), "cat /data/file") == "old\n"
+
+
+def test_volumes_that_are_given_up_while_their_host_asks_for_the_workspace_are_set_aside(fleet):
+    backup = lose_what_a_backup_lacks(fleet)
+    fleet.a.machine.cut_off(fleet.b.machine)
+    fleet.a.power_on()
+    fleet.a.hold("c1")
+    fleet.b.cli("fleet", "recover", "acme", "--from", backup)
+    fleet.a.machine.cut_off()
+    wait_for(lambda: host_of(fleet, "acme") == "a")
+    assert sh(fleet.a.connect("files"), "cat /data/file") == "old\n"
+    assert [path.read_text() for path in fleet.a.state.glob("aside/*/volumes/*/file")] == ["new\n"]
