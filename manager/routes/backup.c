@@ -11,6 +11,7 @@
 #include "manager/api/scope.h"
 #include "manager/core/manager.h"
 #include "manager/core/store.h"
+#include "manager/instance/instance.h"
 #include "manager/lifecycle/frame.h"
 #include "manager/routes/internal.h"
 #include "manager/routes/snapshot.h"
@@ -121,6 +122,37 @@ static void finish_restore(struct backup *backup)
     finish(backup, NULL);
 }
 
+static bool has_lost_an_instance(const struct backup *backup)
+{
+    AUTO_BUF struct buf text = { 0 };
+    AUTO_STRV struct strv keys = { 0 };
+
+    snapshot_list_keys(backup->rows, &text);
+    if (text.failed || strv_split(&keys, buf_str(&text), "\n") < 0)
+        return true;
+    STRV_FOREACH(key, &keys)
+        if (!instance_find_key(backup->manager, key))
+            return true;
+    return false;
+}
+
+/* The archiver passes over files that go while it reads. A move leaves them until we let go. */
+static void finish_backup(struct backup *backup)
+{
+    static const struct error removed = {
+        ENOENT, "the workspace was removed meanwhile, so no backup was made"
+    };
+    const struct workspace *workspace = backup->workspace;
+
+    if (!workspace->away && workspace->removing) {
+        finish(backup, &removed);
+        return;
+    }
+    if (!workspace->away && has_lost_an_instance(backup))
+        tell(backup, "warning: an instance was deleted meanwhile, so its files may be missing\n");
+    finish(backup, NULL);
+}
+
 static void on_archiver_exit(void *userdata, UNUSED int result, const struct error *failure)
 {
     static const struct error not_restored = { ECANCELED, "nothing was restored" };
@@ -132,10 +164,12 @@ static void on_archiver_exit(void *userdata, UNUSED int result, const struct err
     tell(backup, archiving_notes(&backup->archiver, notes, sizeof notes));
     if (failure && failure->code == ECANCELED) /* its notes say why */
         failure = backup->restoring ? &not_restored : &not_saved;
-    if (failure || backup->only_volumes || (!backup->restoring && backup->output_ended))
+    if (failure || backup->only_volumes)
         finish(backup, failure);
     else if (backup->restoring)
         finish_restore(backup);
+    else if (backup->output_ended)
+        finish_backup(backup);
 }
 
 /* Listens to the archiver exactly while the client keeps up. */
@@ -172,7 +206,7 @@ static void on_archiver_closed(UNUSED struct bufferevent *side, UNUSED short wha
 
     backup->output_ended = true;
     if (!backup->restoring && !backup->archiver.request)
-        finish(backup, NULL);
+        finish_backup(backup);
 }
 
 static void on_client_gone(UNUSED struct bufferevent *side, UNUSED short what, void *userdata)

@@ -3,9 +3,12 @@
 import contextlib
 import os
 import secrets
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
-from harness import shell_spec, wait_for
+import pytest
+
+from harness import Process, host, shell_spec, wait_for
 from harness.apis import set_secret
 from harness.fleet import FLEET_PORT
 from helpers import echo, refusal, sh, with_volume
@@ -285,3 +288,22 @@ def test_volumes_that_are_given_up_while_their_host_asks_for_the_workspace_are_s
     wait_for(lambda: host_of(fleet, "acme") == "a")
     assert sh(fleet.a.connect("files"), "cat /data/file") == "old\n"
     assert [path.read_text() for path in fleet.a.state.glob("aside/*/volumes/*/file")] == ["new\n"]
+
+
+@pytest.mark.parametrize("deleted, status, said", [
+    ("/instances/files", 0, "warning: an instance was deleted meanwhile"),
+    ("/workspaces/acme", 1, "the workspace was removed meanwhile"),
+], ids=["instance", "workspace"])
+def test_a_backup_says_what_was_deleted_under_it(fleet, deleted, status, said):
+    session = fleet.a.create(shell_spec(), "files", "acme").mcp
+    sh(session, "for name in 1 2 3 4; do head -c 8000000 /dev/urandom >~/$name; done")
+    assert "meanwhile" not in fleet.a.cli("backup", "-w", "acme", fleet.directory / "whole").stderr
+    backup = Process([host.BULKHEAD, "backup", "-w", "acme", "-"],
+                     {"BULKHEAD_SOCKET": fleet.a.socket}, root=True, stdout=subprocess.PIPE)
+    with ThreadPoolExecutor() as pool, backup.popen.stdout as archive:
+        archive.read(100000)
+        deletion = pool.submit(fleet.a.api.delete, deleted, expect=200)
+        wait_for(lambda: not list(fleet.a.state.glob("sandboxes/*/*/upper")), "its files to go")
+        archive.read()
+        deletion.result()
+    assert backup.wait() == status and said in backup.stderr()
