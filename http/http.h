@@ -104,7 +104,7 @@ bool http_asks_for_events(const struct http_request *req);
  * does not fit, or -EINVAL for a broken escape or an encoded NUL. */
 int http_query(const struct http_request *req, const char *name, char *buf, size_t size);
 
-/* True for "?name", "?name=1" and "?name=true". */
+/* True for "?name", and for a value that parse_bool() takes as true. */
 bool http_query_flag(const struct http_request *req, const char *name);
 
 /* Whether the request is for AgentArea's data plane. Its head need not be whole. */

@@ -4,6 +4,7 @@
 #include <strings.h>
 
 #include "base/str.h"
+#include "base/units.h"
 #include "http/http.h"
 #include "http/url.h"
 
@@ -154,7 +155,10 @@ bool http_query_flag(const struct http_request *req, const char *name)
 {
     char value[8];
     int len = http_query(req, name, value, sizeof(value));
-    return len == 0 || (len > 0 && (strcmp(value, "1") == 0 || strcasecmp(value, "true") == 0));
+    struct error err;
+    bool set;
+
+    return len == 0 || (len > 0 && parse_bool(value, &set, &err) == 0 && set);
 }
 
 void http_add_prefix(const struct http_request *req, struct buf *out)

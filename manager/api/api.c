@@ -4,6 +4,7 @@
 #include "base/loop.h"
 #include "base/map.h"
 #include "base/str.h"
+#include "base/units.h"
 #include "manager/core/manager.h"
 #include "manager/peers/fronts.h"
 #include "manager/tenant/token.h"
@@ -39,6 +40,23 @@ bool api_only_asks(const struct api_request *req)
            (req->route->has_dry_run && http_query_flag(req->http, "dry_run"));
 }
 
+static int check_dry_run(const struct api_request *req, struct error *err)
+{
+    char text[64];
+    const int len = http_query(req->http, "dry_run", text, sizeof text);
+    bool wanted = true;
+
+    if (len == -ENOENT)
+        return 0;
+    if (len != 0 && parse_bool(len < 0 ? "" : text, &wanted, err) < 0)
+        return error_wrap(err, "dry_run");
+    if (wanted && !api_only_asks(req))
+        return error_say(err, EINVAL,
+                         "%s %s has no dry run, so nothing was done; leave dry_run out",
+                         http_method_name(req->route->method), req->route->path);
+    return 0;
+}
+
 /* One request in a turn of the loop, so that none waits for more than one of each workspace. */
 static void on_turn(UNUSED evutil_socket_t fd, UNUSED short what, void *arg)
 {
@@ -46,6 +64,7 @@ static void on_turn(UNUSED evutil_socket_t fd, UNUSED short what, void *arg)
     struct share *share = TAILQ_FIRST(&api->turns);
     struct api_context *context = TAILQ_FIRST(&share->queue);
     struct api_request *req = &context->request;
+    struct error err;
 
     TAILQ_REMOVE(&share->queue, context, link);
     TAILQ_REMOVE(&api->turns, share, link);
@@ -56,10 +75,8 @@ static void on_turn(UNUSED evutil_socket_t fd, UNUSED short what, void *arg)
 
     if (context->token && context->token->revoked)
         http_abort(req->http);
-    else if (http_query_flag(req->http, "dry_run") && !api_only_asks(req))
-        api_reply_error(req, 400, "invalid_request",
-                        "%s %s has no dry run, so nothing was done; leave dry_run out",
-                        http_method_name(req->route->method), req->route->path);
+    else if (check_dry_run(req, &err) < 0)
+        api_reply_failure(req, "invalid_request", &err);
     else if (!api->fleet || !api->fleet->divert(req))
         req->route->handler(req);
 }

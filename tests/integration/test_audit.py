@@ -270,6 +270,8 @@ def test_a_route_with_no_dry_run_refuses_one(module_daemon):
     api.post(f"{path}/health?dry_run=1", expect=200)
     api.put("/workspaces/dry/secrets/KEY?dry_run=1", {"value": "x"}, expect=400)
     assert "has no dry run" in api.delete(f"{path}?dry_run=1", expect=400).text
+    assert "has no dry run" in api.delete(f"{path}?dry_run=yes", expect=400).text
+    assert "neither true nor false" in api.delete(f"{path}?dry_run=ture", expect=400).text
     assert api.get("/secrets?workspace_id=dry&dry_run=1", expect=200).json["total"] == 0
     api.delete(f"{path}?dry_run=0", expect=200)
     found = records(module_daemon, "-w", "dry", type="change", count=2)
