@@ -37,6 +37,12 @@ def refusal(member, instance_id, token=None):
     return None
 
 
+def host_of(fleet, workspace):
+    """As Postgres has it, whichever hosts are up."""
+    return fleet.database.value(
+        f"SELECT host FROM bulkhead.placements WHERE workspace = '{workspace}'")
+
+
 def servers(member):
     """How many sandboxes it has."""
     namespaces = set()

@@ -54,6 +54,7 @@ def furnish(member):
 
 
 def test_a_workspace_moves_with_all_that_it_has(fleet):
+    fleet.ignore_silence()
     check = furnish(fleet.b)
     assert fleet.owner("acme") is fleet.a
     sessions = [member.connect("pinned") for member in fleet.hosts]
@@ -88,6 +89,7 @@ open("deep", "w").write("deep")
 
 
 def test_a_tenants_odd_files_do_not_hold_up_its_move(fleet):
+    fleet.ignore_silence()
     session = fleet.a.create(with_volume(), "odd", "acme").mcp
     sh(session, f"cd /data; python3 -c '{ODD_FILES}'")
     survey = "find /data -mindepth 1 ! -type d -printf '%d %y %m %n %s %l\\n' | sort"
@@ -98,6 +100,7 @@ def test_a_tenants_odd_files_do_not_hold_up_its_move(fleet):
 
 
 def test_an_imported_image_moves_with_its_workspace(fleet):
+    fleet.ignore_silence()
     layers = oci.Layer(oci.file("old", "o")), oci.Layer(oci.whiteout("old"), oci.file("new", "x"))
     boxed = images.start(fleet.a, oci.runnable(*layers), "acme")
     fleet.put("acme", fleet.b)
@@ -109,6 +112,7 @@ def test_an_imported_image_moves_with_its_workspace(fleet):
 
 
 def test_a_call_under_way_is_finished_first(fleet):
+    fleet.ignore_silence()
     fleet.a.create(with_volume(), "slow", "acme")
     session = fleet.c.connect("slow")
     with steady(lambda: sh(session, "touch /data/began; sleep 1; echo done >>/data/calls")) as made:

@@ -9,6 +9,7 @@ import sqlite3
 import struct
 import subprocess
 import tarfile
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -275,3 +276,23 @@ def test_sleeping_and_stopped_instances_come_back_so_for_a_single_user(make_daem
     listed = daemon.api.get("/instances", expect=200).json["instances"]
     assert [instance["state"] for instance in listed] == ["sleeping", "stopped"]
     assert Instance(daemon, "sleeper", "acme", None).sh("cat ~/file").stdout == "kept\n"
+
+
+@pytest.mark.parametrize("deleted, status, said", [
+    ("/instances/files", 0, "warning: an instance was deleted meanwhile"),
+    ("/workspaces/acme", 1, "the workspace was removed meanwhile"),
+], ids=["instance", "workspace"])
+def test_a_backup_says_what_was_deleted_under_it(make_daemon, deleted, status, said):
+    daemon = make_daemon()
+    files = daemon.create(shell_spec(), "files", "acme")
+    files.sh("for name in 1 2 3 4; do head -c 8000000 /dev/urandom >~/$name; done")
+    assert "meanwhile" not in daemon.cli("backup", "-w", "acme", daemon.directory / "whole").stderr
+    backup = Process([host.BULKHEAD, "backup", "-w", "acme", "-"],
+                     {"BULKHEAD_SOCKET": daemon.socket}, stdout=subprocess.PIPE)
+    with ThreadPoolExecutor() as pool, backup.popen.stdout as archive:
+        archive.read(100000)
+        deletion = pool.submit(daemon.api.delete, deleted, expect=200)
+        wait_for(lambda: not list(daemon.state.glob("sandboxes/*/*/upper")), "its files to go")
+        archive.read()
+        deletion.result()
+    assert backup.wait() == status and said in backup.stderr()
