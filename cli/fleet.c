@@ -350,19 +350,17 @@ static int fleet_recover(const struct cli_args *args, struct error *err)
     if (!json_get(row, "volumes_host"))
         return error_say(err, EINVAL, "workspace %s waits for no host's volumes", id);
 
+    AUTO_CLOSE int fd = file ? open(file, O_RDONLY | O_CLOEXEC) : -1;
+    if (file && fd < 0)
+        return error_set(err, errno, "open %s", file);
+
     AUTO_FREE char *what = str_format("the volumes that workspace %s has on host %s", id,
                                       json_get_str(row, "volumes_host"));
     int r = what ? destroy_confirm(args, DESTROY_ASK, what, err) : error_oom(err);
     if (r <= 0)
         return r;
-    if (file) {
-        AUTO_CLOSE int fd = open(file, O_RDONLY | O_CLOEXEC);
-
-        if (fd < 0)
-            return error_set(err, errno, "open %s", file);
-        if ((r = backup_restore_volumes(id, cli_value(args, "key-file"), fd, err)) != 0)
-            return r;
-    }
+    if (file && (r = backup_restore_volumes(id, cli_value(args, "key-file"), fd, err)) != 0)
+        return r;
     if (client_call("POST", client_path("/workspaces/%s/recover", id), NULL, NULL, err) < 0)
         return error_code(err);
     output_line(stderr, "Workspace %s goes on with %s.", id,
@@ -374,8 +372,11 @@ const struct cli_command command_fleet_recover = {
     .name = "fleet recover",
     .operands = "WORKSPACE",
     .summary = "Stop waiting for the volumes on a host that is gone for good",
-    .description = "The instances that waited start. Make sure first that the host no longer runs "
-                   "them. If it ever comes back, it sets its volumes aside.",
+    .description = "The instances that waited start, those with host mounts too. Make sure first "
+                   "that the host no longer runs them. If it ever comes back, it sets its volumes "
+                   "aside.\n\n"
+                   "Only the volumes are taken from a backup, and one that it lacks starts empty. "
+                   "A dry run does not read the backup.",
     .examples = "bulkhead fleet recover acme --from acme.tar.zst\n"
                 "bulkhead fleet recover acme --give-up\n",
     .options =

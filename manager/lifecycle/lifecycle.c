@@ -433,8 +433,9 @@ void lifecycle_begin(struct instance *instance)
         conclude_failure(instance, WORKSPACE_DAMAGED_TEXT, false);
     } else if (lifecycle_awaits_volumes(instance)) {
         error_format(&err, EAGAIN, false,
-                     "it waits for host %s, which has its volumes or host mounts; if that host is "
-                     "gone for good, the operator can run `bulkhead fleet recover`",
+                     "it waits for host %s, which has its volumes or host mounts; "
+                     "the operator sees why in `bulkhead fleet ls`, and can give that host up with "
+                     "`fleet recover`",
                      instance->workspace->volumes_host);
         conclude_failure(instance, err.text, false);
     } else if (spec_needs_sandbox(&instance->spec) && !instance->lifecycle->prepare_only &&

@@ -288,7 +288,8 @@ ssize_t snapshot_length(const uint8_t head[SNAPSHOT_HEAD_BYTES], struct error *e
     memcpy(words, head, sizeof words);
     if (le32toh(words[0]) != FRAME_MAGIC || le32toh(words[1]) > TEXT_MAX_BYTES)
         return error_say(err, EINVAL,
-                         DAMAGED_TEXT "; a host's backup is restored without --workspace");
+                         DAMAGED_TEXT
+                         "; a whole host's is for `bulkhead restore` without --workspace");
     return le32toh(words[1]);
 }
 
@@ -306,7 +307,8 @@ static int check_envelope(const cJSON *json, const char *workspace_id, const cha
     if (version != VERSION || !id || !json_get_str(json, "sealed"))
         return error_say(err, EINVAL, DAMAGED_TEXT);
     if (!streq(id, workspace_id))
-        return error_say(err, EINVAL, "this is a backup of workspace %.128s; name that", id);
+        return error_say(err, EINVAL, "this is a backup of workspace %.128s, not of %.128s", id,
+                         workspace_id);
     if (!given && !json_get_str(json, "key"))
         return error_say(err, ENOKEY, "the backup's key was kept apart; give it with --key-file");
     return 0;

@@ -226,7 +226,10 @@ def test_volumes_that_never_come_back_are_restored_or_given_up(fleet):
         wait_owner(fleet, name, fleet.b)
 
     wrong = fleet.c.cli("fleet", "recover", "unsaved", "--from", backup, check=False)
-    assert "backup of workspace saved" in wrong.stderr
+    assert "backup of workspace saved, not of unsaved" in wrong.stderr
+    trial = "fleet", "recover", "saved", "--dry-run", "--from"
+    assert "No such file" in fleet.c.cli(*trial, f"{backup}.typo", check=False).stderr
+    assert "Would delete" in fleet.c.cli(*trial, backup).stderr
     assert "waits for host a" in str(refusal(fleet.c, "unsaved"))
     fleet.c.cli("fleet", "recover", "saved", "--from", backup)
     fleet.c.cli("fleet", "recover", "unsaved", "--give-up")
