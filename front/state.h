@@ -260,8 +260,9 @@ const struct hub_caller *hubs_find_lender(const struct connection *c);
 /* A request is open on this upstream, which may be NULL or no hub's. Tells a hub what has changed.
  */
 void hubs_attend(struct upstream *upstream);
-/* An instance comes or goes. NULL stands for a change that may concern anyone. */
+/* That person has given a secret, which may bring them tools. */
 void hubs_note_given(struct front *front, const char *user, uint64_t when_ms);
+/* An instance comes or goes. NULL stands for a change that may concern anyone. */
 void hubs_note_change(struct front *front, const struct target *target);
 /* The hook of a hub's trunk. */
 bool hubs_receive(void *upstream, struct msg *m);

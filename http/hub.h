@@ -17,9 +17,8 @@
 
 enum hub_type {
     /* From a front. */
-    HUB_MEMBERS =
-        MUX_TYPE_END, /* of each: id, slug, workspace, a digest of what decides its lists */
-    HUB_SOCKET,       /* answers HUB_DIAL: whether it has an fd; that fd */
+    HUB_MEMBERS = MUX_TYPE_END, /* of each: id, slug, workspace, a digest of what sets its lists */
+    HUB_SOCKET,                 /* answers HUB_DIAL: whether it has an fd; that fd */
 
     /* From a hub. */
     HUB_DIAL,

@@ -325,7 +325,9 @@ int postgres_list_files(const struct settings *s, struct strv *files)
     if (!url || (services && strv_add(files, services) < 0) ||
         (system_dir && strv_addf(files, "%s/pg_service.conf", system_dir) < 0))
         return -ENOMEM;
-    return add_files(PQconninfoParse(s->fleet_database_url ?: "", NULL), files) ?: add_files(PQconninfoParse(url, NULL), files) ?: add_files(PQconndefaults(), files);
+
+    int r = add_files(PQconninfoParse(s->fleet_database_url ?: "", NULL), files);
+    return r ?: add_files(PQconninfoParse(url, NULL), files) ?: add_files(PQconndefaults(), files);
 }
 
 int postgres_start(struct manager *manager, struct error *err)
